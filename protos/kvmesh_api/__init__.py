@@ -1,0 +1,1 @@
+"""The contract between the parts of kvmesh: services, keys, errors and limits."""
