@@ -145,10 +145,7 @@ def split_hashes(packed: bytes) -> list[bytes]:
 
 def as_tokens(tokens: Tokens) -> npt.NDArray[np.uint32]:
     """Check token ids, and pack them. Errors give a position and never a valid token."""
-    if hasattr(tokens, "detach"):
-        if tokens.is_floating_point():
-            raise InvalidRequest(f"tokens must be integers, not {tokens.dtype}")
-        tokens = tokens.detach().cpu().numpy()
+    tokens = off_torch("tokens", tokens)
     if isinstance(tokens, str | bytes) or not hasattr(tokens, "__len__"):
         raise InvalidRequest(f"tokens must be a list, array or tensor of ids, not {type(tokens).__name__}")
     if isinstance(tokens, np.ndarray) and tokens.ndim != 1:
@@ -163,6 +160,15 @@ def as_tokens(tokens: Tokens) -> npt.NDArray[np.uint32]:
     if ids.max() >= _TOKEN_LIMIT or (ids.dtype.kind == "i" and ids.min() < 0):
         raise _out_of_range(ids.tolist())
     return np.ascontiguousarray(ids, "<u4")
+
+
+def off_torch(what: str, integers: Any) -> Any:
+    """A tensor of integers as a NumPy array. Anything else is returned as it is."""
+    if not hasattr(integers, "detach"):
+        return integers
+    if integers.is_floating_point():
+        raise InvalidRequest(f"{what} must be integers, not {integers.dtype}")
+    return integers.detach().cpu().numpy()
 
 
 def _packed(tokens: Sequence[int]) -> npt.NDArray[np.uint32]:

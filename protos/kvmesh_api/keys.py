@@ -46,20 +46,28 @@ def namespace_digests(model: Model) -> list[bytes]:
 
 def placement_ids(namespace: bytes, hashes: bytes) -> npt.NDArray[np.uint64]:
     """The 64 bits by which the controller knows each key. A collision costs one wasted question to a peer."""
-    return np.frombuffer(hashes, "<u8")[::2] ^ np.frombuffer(namespace, "<u8")[0]
+    return np.frombuffer(hashes, "<u8")[::2] ^ np.uint64(int.from_bytes(namespace[:8], "little"))
 
 
 def placement_ids_of_keys(keys: bytes) -> npt.NDArray[np.uint64]:
     """The same ids, from packed keys."""
-    words = np.frombuffer(keys, "<u8")
+    words: npt.NDArray[np.uint64] = np.frombuffer(keys, "<u8")
     return words[::4] ^ words[2::4]
+
+
+def needs_whole_prefix(group: LayerGroup) -> bool:
+    return not (group.state or group.window_tokens)
+
+
+def needed_chunks(group: LayerGroup, chunk_tokens: int, tokens: int) -> range:
+    """The chunks that a layer group needs in order to go on after `tokens`."""
+    behind = tokens if needs_whole_prefix(group) else 1 if group.state else max(1, group.window_tokens - 1)
+    return range(max(0, tokens - behind) // chunk_tokens, -(-tokens // chunk_tokens))
 
 
 def trailing_chunks(group: LayerGroup, chunk_tokens: int) -> int | None:
     """How many of a prefix's last chunks a hit needs in this group. None means all."""
-    if group.state:
-        return 1
-    return max(1, -(-(group.window_tokens - 1) // chunk_tokens)) if group.window_tokens else None
+    return None if needs_whole_prefix(group) else len(needed_chunks(group, chunk_tokens, MAX_TOKENS * chunk_tokens))
 
 
 def check_model(model: Model) -> None:

@@ -11,7 +11,7 @@ MAX_NAME_BYTES = 1024
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_SHARDS = 1024
 MAX_GROUPS = 64
-MAX_KEYS = 1 << 21  # chunks x shards x groups, in one request
+MAX_KEYS = 1 << 19  # chunks x shards x groups, in one request
 
 CHUNK_TOKENS = 256
 

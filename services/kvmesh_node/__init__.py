@@ -1,0 +1,1 @@
+"""The cache server: one on each machine, which owns its GPU, host and disk tiers."""

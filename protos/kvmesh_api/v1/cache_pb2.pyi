@@ -466,7 +466,7 @@ class Chunks(_message.Message):
     """The engine's slots, while the node records them."""
     @_builtins.property
     def wanted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """For each layer group, one byte a hash: 1 to move that chunk."""
+        """For each layer group, one byte a hash: 1 to move that chunk. Empty for a group that is left out."""
 
     @_builtins.property
     def hand_off(self) -> Global___HandOff: ...
@@ -493,12 +493,12 @@ class HandOff(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TICKET_FIELD_NUMBER: _builtins.int
-    TAIL_FIELD_NUMBER: _builtins.int
+    TAIL_TOKENS_FIELD_NUMBER: _builtins.int
     TTL_SECONDS_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
     ticket: _builtins.bytes
-    tail: _builtins.bool
-    """The last hash names a partial chunk that only this ticket can reach."""
+    tail_tokens: _builtins.int
+    """If not 0, the last hash names a chunk of only this many tokens, which only this ticket can reach."""
     ttl_seconds: _builtins.float
     """When publishing: how long the KV is kept."""
     @_builtins.property
@@ -509,13 +509,13 @@ class HandOff(_message.Message):
         self,
         *,
         ticket: _builtins.bytes = ...,
-        tail: _builtins.bool = ...,
+        tail_tokens: _builtins.int = ...,
         ttl_seconds: _builtins.float = ...,
         sources: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sources", b"sources", "tail", b"tail", "ticket", b"ticket", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sources", b"sources", "tail_tokens", b"tail_tokens", "ticket", b"ticket", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
