@@ -25,15 +25,19 @@ _sym_db = _symbol_database.Default()
 from kvmesh_api.v1 import model_pb2 as kvmesh__api_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvmesh_api/v1/fetch.proto\x12\tkvmesh.v1\x1a\x19kvmesh_api/v1/model.proto\"U\n\x0c\x46\x65tchRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\'\n\tnamespace\x18\x02 \x01(\x0b\x32\x14.kvmesh.v1.Namespace\x12\x0e\n\x06hashes\x18\x03 \x01(\x0c\"\"\n\rFetchResponse\x12\x11\n\tchecksums\x18\x01 \x03(\x06\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvmesh_api/v1/fetch.proto\x12\tkvmesh.v1\x1a\x19kvmesh_api/v1/model.proto\"\x9b\x01\n\x0c\x46\x65tchRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\'\n\tnamespace\x18\x02 \x01(\x0b\x32\x14.kvmesh.v1.Namespace\x12\x0e\n\x06hashes\x18\x03 \x01(\x0c\x12!\n\x03tcp\x18\x04 \x01(\x0b\x32\x14.kvmesh.v1.TcpTarget\x12!\n\x03ucx\x18\x05 \x01(\x0b\x32\x14.kvmesh.v1.UcxTarget\"+\n\tTcpTarget\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\x0c\"I\n\tUcxTarget\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x19\n\x11metadata_checksum\x18\x02 \x01(\x06\x12\x0f\n\x07\x65xtents\x18\x03 \x01(\x0c\"5\n\rFetchResponse\x12\x11\n\tchecksums\x18\x01 \x03(\x06\x12\x11\n\ttransport\x18\x02 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvmesh_api.v1.fetch_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FETCHREQUEST']._serialized_start=67
-  _globals['_FETCHREQUEST']._serialized_end=152
-  _globals['_FETCHRESPONSE']._serialized_start=154
-  _globals['_FETCHRESPONSE']._serialized_end=188
+  _globals['_FETCHREQUEST']._serialized_start=68
+  _globals['_FETCHREQUEST']._serialized_end=223
+  _globals['_TCPTARGET']._serialized_start=225
+  _globals['_TCPTARGET']._serialized_end=268
+  _globals['_UCXTARGET']._serialized_start=270
+  _globals['_UCXTARGET']._serialized_end=343
+  _globals['_FETCHRESPONSE']._serialized_start=345
+  _globals['_FETCHRESPONSE']._serialized_end=398
 # @@protoc_insertion_point(module_scope)

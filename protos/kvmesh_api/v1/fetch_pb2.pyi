@@ -26,41 +26,112 @@ class FetchRequest(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     HASHES_FIELD_NUMBER: _builtins.int
+    TCP_FIELD_NUMBER: _builtins.int
+    UCX_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """The receiver's name."""
     hashes: _builtins.bytes
+    """With none, the holder only connects to the receiver."""
     @_builtins.property
     def namespace(self) -> _model_pb2.Namespace: ...
+    @_builtins.property
+    def tcp(self) -> Global___TcpTarget: ...
+    @_builtins.property
+    def ucx(self) -> Global___UcxTarget:
+        """Unset if the receiver has no UCX. The holder prefers it."""
+
     def __init__(
         self,
         *,
         node: _builtins.str = ...,
         namespace: _model_pb2.Namespace | None = ...,
         hashes: _builtins.bytes = ...,
+        tcp: Global___TcpTarget | None = ...,
+        ucx: Global___UcxTarget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["namespace", b"namespace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["namespace", b"namespace", "tcp", b"tcp", "ucx", b"ucx"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hashes", b"hashes", "namespace", b"namespace", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hashes", b"hashes", "namespace", b"namespace", "node", b"node", "tcp", b"tcp", "ucx", b"ucx"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FetchRequest: _TypeAlias = FetchRequest  # noqa: Y015
 
 @_typing.final
+class TcpTarget(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """The receiver's data port, as HOST:PORT."""
+    token: _builtins.bytes
+    """Names this fetch in each frame."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        token: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TcpTarget: _TypeAlias = TcpTarget  # noqa: Y015
+
+@_typing.final
+class UcxTarget(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    METADATA_FIELD_NUMBER: _builtins.int
+    METADATA_CHECKSUM_FIELD_NUMBER: _builtins.int
+    EXTENTS_FIELD_NUMBER: _builtins.int
+    metadata: _builtins.bytes
+    """NIXL's description of the receiver's agent and its segments."""
+    metadata_checksum: _builtins.int
+    """Its xxh3, since NIXL does not survive damaged metadata."""
+    extents: _builtins.bytes
+    """Where the chunks' bytes go, in order: pairs of address and length, as little-endian 64-bit words."""
+    def __init__(
+        self,
+        *,
+        metadata: _builtins.bytes = ...,
+        metadata_checksum: _builtins.int = ...,
+        extents: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["extents", b"extents", "metadata", b"metadata", "metadata_checksum", b"metadata_checksum"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UcxTarget: _TypeAlias = UcxTarget  # noqa: Y015
+
+@_typing.final
 class FetchResponse(_message.Message):
+    """The stream ends early, and well, at the first chunk that the holder lacks. Nothing is in flight then."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     CHECKSUMS_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    transport: _builtins.str
+    """"ucx" or "tcp"."""
     @_builtins.property
-    def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def checksums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Of the next chunks, which have landed. A response with none says that the holder is still at work."""
+
     def __init__(
         self,
         *,
         checksums: _abc.Iterable[_builtins.int] | None = ...,
+        transport: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
