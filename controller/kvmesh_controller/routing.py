@@ -1,0 +1,100 @@
+"""Which engine should take a request. No I/O: the controller and trace replay drive the same class."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+PENDING_S = 10.0
+"""How long a routed request stands in for the chunks that it will store."""
+
+_MAX_PENDING_CHUNKS = 1 << 17
+_MAX_REQUEST_CHUNKS = 4096
+_MAX_ENGINES = 1 << 14
+_HALF_LIFE_S = 10.0
+_DISK_COST, _PEER_COST = 0.1, 0.25
+"""Of loading a token, against computing it."""
+_REQUEST_TOKENS = 256
+"""What a request costs even when all of it is cached."""
+_BASE_LOAD = 0.5
+"""Added to every engine's load, as a share of the mean. The higher it is, the more a cached prefix counts."""
+
+
+class Candidate(NamedTuple):
+    """An engine that could take a request."""
+
+    engine: Hashable
+    hashes: Sequence[Hashable]
+    """The request's prefix hashes at this engine's chunk size. Empty to go by load alone."""
+    chunk_tokens: int
+    host_tokens: int = 0
+    """This and the next two divide the leading tokens that the engine can load, by where they lie."""
+    disk_tokens: int = 0
+    peer_tokens: int = 0
+    running_tokens: int = 0
+    """Of the requests that it says it is running."""
+
+
+class Ranked(NamedTuple):
+    candidate: Candidate
+    pending_tokens: int
+    """Leading tokens beyond those on its node that requests just routed to it will bring there."""
+    cost: float
+
+
+class Router:
+    """Ranks engines by the work that they would have left, times their load.
+
+    Load is what an engine says it is running, plus what was lately routed to it, which it may not have seen yet.
+    A product needs no exchange rate between the two, and so no tuning to a model or a machine.
+    """
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._pending: OrderedDict[tuple[Hashable, Hashable], float] = OrderedDict()
+        self._routed: OrderedDict[Hashable, tuple[float, float]] = OrderedDict()
+
+    def rank(self, candidates: Sequence[Candidate], tokens: int) -> list[Ranked]:
+        """Best first, for a request of that many tokens. Changes no ranking that follows."""
+        now = self._clock()
+        self._forget(now)
+        loads = [one.running_tokens + self._recent_tokens(one.engine, now) for one in candidates]
+        base = _BASE_LOAD * sum(loads) / max(len(loads), 1) + _REQUEST_TOKENS
+        ranked = [self._cost(one, tokens, (load + base) / base) for one, load in zip(candidates, loads, strict=True)]
+        return sorted(ranked, key=lambda one: one.cost)
+
+    def routed(self, chosen: Ranked, tokens: int) -> None:
+        """Count a request against the engine that it was sent to."""
+        now, engine = self._clock(), chosen.candidate.engine
+        self._routed[engine] = self._recent_tokens(engine, now) + tokens + _REQUEST_TOKENS, now
+        self._routed.move_to_end(engine)
+        # The tail goes in first, so that what is left of a prefix is always its head.
+        for one in reversed(chosen.candidate.hashes[:_MAX_REQUEST_CHUNKS]):
+            self._pending[engine, one] = now
+            self._pending.move_to_end((engine, one))
+        self._forget(now)
+
+    def _cost(self, candidate: Candidate, tokens: int, load: float) -> Ranked:
+        local = candidate.host_tokens + candidate.disk_tokens
+        pending = max(self._pending_chunks(candidate) * candidate.chunk_tokens - local, 0)
+        from_peers = max(candidate.peer_tokens - pending, 0)
+        to_compute = max(tokens - local - pending - from_peers, 0)
+        work = _REQUEST_TOKENS + to_compute + _DISK_COST * candidate.disk_tokens + _PEER_COST * from_peers
+        return Ranked(candidate, pending, work * load)
+
+    def _pending_chunks(self, candidate: Candidate) -> int:
+        engine, hashes = candidate.engine, candidate.hashes
+        if not hashes or (engine, hashes[0]) not in self._pending:
+            return 0
+        return bisect_left(hashes, True, key=lambda one: (engine, one) not in self._pending)
+
+    def _recent_tokens(self, engine: Hashable, now: float) -> float:
+        tokens, at = self._routed.get(engine, (0.0, now))
+        return float(tokens * 0.5 ** ((now - at) / _HALF_LIFE_S))
+
+    def _forget(self, now: float) -> None:
+        pending = self._pending
+        while pending and (len(pending) > _MAX_PENDING_CHUNKS or next(iter(pending.values())) < now - PENDING_S):
+            pending.popitem(last=False)
+        while len(self._routed) > _MAX_ENGINES:
+            self._routed.popitem(last=False)
