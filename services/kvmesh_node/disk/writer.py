@@ -118,6 +118,9 @@ class Writer:
             drive.rest()
         for slab in update.missing:
             drive.report_damage(self._index.drop_slab(drive, slab))
+            for write in update.writes.get(slab, {}).values():
+                if not write.cancelled:
+                    self.backlog.add(write.chunk.key)
         if update.layouts is not None:
             self._layouts.setdefault(drive, update.layouts)
         if isinstance(update.error, FileNotFoundError):
