@@ -9,6 +9,7 @@ from kvmesh_api.limits import TRANSFER_DEADLINE_S
 from kvmesh_node.core.allocator import Allocator
 from kvmesh_node.core.audit import audit
 from kvmesh_node.core.chunk import PAGE_BYTES, Chunk, Extent, State, padded
+from kvmesh_node.core.density import Density
 from kvmesh_node.core.eviction import Eviction
 from kvmesh_node.core.policy import Lru, Policy
 from kvmesh_node.core.quotas import Quotas
@@ -60,7 +61,7 @@ class MemoryTier:
         """Told of each leased chunk that is removed, or whose write fails."""
         self.allocator = Allocator(segment_bytes)
         self.quotas = Quotas(tenant_quota_bytes) if tenant_quota_bytes else None
-        order: Policy = Lru(self.chunks)
+        order: Policy = Lru(self.chunks) if policy == "lru" else Density(self.chunks, capacity_bytes, clock)
         self.eviction = Eviction(self.chunks, order, self.quotas)
         self.looked_up = self.eviction.looked_up
         """Tell the policy one namespace's keys of a whole prefix, in order, cached or not."""
