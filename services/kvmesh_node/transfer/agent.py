@@ -6,6 +6,7 @@ The documented `nixl_agent()` spins a core while idle, so this builds the agent 
 import asyncio
 import importlib
 import secrets
+import socket
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 MAX_REMOTES = 512
 _POLL_S = 0.0005
+_used_ports: deque[int] = deque(maxlen=4096)
 
 
 @dataclass
@@ -95,7 +97,13 @@ class Agent:
         config.syncMode = self._nixl.NIXL_THREAD_SYNC_RW
         # Peers remember agents by name, so a name is never used twice.
         self._agent = self._nixl.nixlAgent(secrets.token_hex(16), config)
-        self._agent.createBackend("UCX", {})
+        for tries_left in reversed(range(3)):  # another process may take the port first
+            try:
+                self._agent.createBackend("UCX", {"engine_config": f"TCP_PORT_RANGE={_fresh_port()}"})
+                return
+            except self._nixl.nixlBackendError:
+                if not tries_left:
+                    raise
 
     def _register(self, address: int, length: int) -> bytes:
         segment = self._nixl.nixlRegDList(self._nixl.DRAM_SEG, [(address, length, 0, "")])
@@ -174,3 +182,14 @@ class Agent:
                 self._agent.releaseXferReq(request)
         finally:
             self._agent = None  # the last reference
+
+
+def _fresh_port() -> int:
+    """An agent accepts writes that were meant for an earlier one on its port, so each gets another."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("", 0))  # it never listens
+            port: int = probe.getsockname()[1]
+        if port not in _used_ports:
+            _used_ports.append(port)
+            return port

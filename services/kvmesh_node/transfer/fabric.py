@@ -17,6 +17,8 @@ _DEFAULTS = {
     "UCX_TCP_SYN_CNT": "2",
     # UCX would otherwise take SIGHUP for itself.
     "UCX_DEBUG_SIGNO": "0",
+    # This module loads the system's libnl beside NIXL's own copy, and the process then crashes as it exits.
+    "UCX_MODULES": "^efa",
 }
 _FIXED = {
     # These must match on both sides.
@@ -54,7 +56,8 @@ def configure_ucx(devices: list[str]) -> None:
     """Set UCX up through the environment, which overrides every other way to do so."""
     os.environ.update({name: os.environ.get(name, value) for name, value in _DEFAULTS.items()})
     os.environ.update(_FIXED, UCX_NET_DEVICES=",".join(devices), UCX_TLS=safe_transports(os.environ.get("UCX_TLS", "")))
-    os.environ.pop("NIXL_ETCD_ENDPOINTS", None)
+    for name in ("NIXL_ETCD_ENDPOINTS", "UCX_TCP_PORT_RANGE"):
+        os.environ.pop(name, None)
 
 
 def safe_transports(wanted: str) -> str:
