@@ -102,8 +102,9 @@ def controller(
     log_format: Logs = "text",
 ) -> None:
     """Run a controller, which tracks where chunks lie."""
-    from kvmesh_controller.config import ControllerConfig
     from kvmesh_controller.controller import serve
+
+    from kvmesh_controller.config import ControllerConfig
 
     config = ControllerConfig(
         listen=listen, etcd=parse_addresses(etcd), etcd_tls=etcd_tls, etcd_prefix=etcd_prefix, metrics=metrics, tls=tls
@@ -114,6 +115,12 @@ def controller(
 def gateway(
     listen: Annotated[str, setting("--listen", "HOST:PORT", "Accept HTTP requests here.", parser=_address)],
     controller: Controllers,
+    salt_header: Annotated[
+        str | None, setting("--salt-header", "NAME", "Take each request's cache salt from this trusted header.")
+    ] = None,
+    prefill_timeout: Annotated[
+        float, setting("--prefill-timeout", "SECONDS", "How long to wait for a prefill engine.")
+    ] = 120.0,
     metrics: Metrics = None,
     tls: Tls = None,
     log_format: Logs = "text",
@@ -122,7 +129,14 @@ def gateway(
     from kvmesh_gateway.config import GatewayConfig
     from kvmesh_gateway.gateway import serve
 
-    config = GatewayConfig(listen=listen, controllers=parse_addresses(controller), metrics=metrics, tls=tls)
+    config = GatewayConfig(
+        listen=listen,
+        controllers=parse_addresses(controller),
+        salt_header=salt_header,
+        prefill_timeout_s=prefill_timeout,
+        metrics=metrics,
+        tls=tls,
+    )
     _run(serve, config, log_format)
 
 

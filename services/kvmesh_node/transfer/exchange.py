@@ -25,7 +25,7 @@ from kvmesh_serving.tasks import Tasks
 if TYPE_CHECKING:
     from kvmesh_api.v1.peer_pb2_grpc import PeerServiceAsyncStub
     from kvmesh_node.catalog import Space
-    from kvmesh_node.reader import Reader
+    from kvmesh_node.paths.reader import Reader
 
 
 class Exchange:

@@ -41,7 +41,8 @@ class Span:
         return cls(extents)
 
     def ends_within(self, start: int, stop: int) -> npt.NDArray[np.int64]:
-        return self._ends[slice(*self._ends.searchsorted([start, stop], "right"))]
+        first, last = self._ends.searchsorted([start, stop], "right")
+        return self._ends[first:last]
 
     def addresses_at(self, positions: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
         rows = self._ends.searchsorted(positions, "right")

@@ -22,7 +22,7 @@ from kvmesh_node.transfer.ucx import Generation, Ucx
 from kvmesh_ops.arena import Arena
 
 if TYPE_CHECKING:
-    from kvmesh_node.reader import Reader
+    from kvmesh_node.paths.reader import Reader
 
 log = logging.getLogger(__name__)
 
