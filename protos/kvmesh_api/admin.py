@@ -204,8 +204,9 @@ class Admin:
         timeout_s = self.timeout + min(max(0, fields.get("timeout_seconds") or 0), MAX_TTL_S)
         path, reasons = f"/{call.containing_service.full_name}/{name}", []
         for target in self.targets:
+            send: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel(target).unary_unary(path)
             try:
-                reply: bytes = self._channel(target).unary_unary(path)(request, timeout=timeout_s)
+                reply = send(request, timeout=timeout_s)
             except grpc.RpcError as error:
                 self._raise_if_answered(name, error)
                 # A channel that has failed would refuse calls until its next attempt to reconnect.
@@ -222,7 +223,7 @@ class Admin:
             other = "a controller" if self.party == "node" else "one node, by its socket or address"
             raise InvalidRequest(f"a {self.party} does not answer {name}; ask {other}") from None
         silent = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
-        if not silent or any(key == ANSWERED for key, _ in error.trailing_metadata() or ()):
+        if not silent or any(trailer.key == ANSWERED for trailer in error.trailing_metadata() or ()):
             raise from_rpc(error) from None
 
     def _channel(self, target: str) -> grpc.Channel:

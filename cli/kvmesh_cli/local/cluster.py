@@ -70,7 +70,7 @@ class LocalCluster:
         if tls:
             shared += ["--client-cert-auth", "--trusted-ca-file", tls / "ca.crt"]
             shared += ["--cert-file", tls / "tls.crt", "--key-file", tls / "tls.key"]
-        started = []
+        started, unawaited = [], launch | {"wait": False}
         for name, peer_url in peers.items():
             address = self.free_address(launch.get("host"))
             url = f"{'https' if tls else 'http'}://{address}"
@@ -78,7 +78,7 @@ class LocalCluster:
             command += ["--listen-client-urls", url, "--advertise-client-urls", url]
             command += ["--listen-peer-urls", peer_url, "--initial-advertise-peer-urls", peer_url]
             # No member is ready until most of them run.
-            started.append(self.run(name, command, "ready to serve client requests", **{**launch, "wait": False}))
+            started.append(self.run(name, command, "ready to serve client requests", **unawaited))
             started[-1].address = address
         for member in started if launch.get("wait", True) else ():
             member.wait_ready()

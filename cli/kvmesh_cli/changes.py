@@ -1,0 +1,117 @@
+"""`kvmesh clear`, `delete`, `pin` and `unpin`."""
+
+from typing import Annotated, TypeAlias
+
+import typer
+
+from kvmesh_api.admin import Admin
+from kvmesh_api.errors import InvalidRequest
+from kvmesh_api.v1.admin_pb2 import ChangeResponse
+from kvmesh_cli.connection import Nodes, admin_command, chosen_nodes, require_controller
+from kvmesh_cli.flags import Json
+from kvmesh_cli.output import count, fail_for_nodes, node_table, show
+from kvmesh_cli.prompts import Adapter, Model, Salt, Text, TextFile, TokenIds, Tokenizer, TokensFile, read_prompt
+
+# On purpose, no variable stands for this flag.
+AllNodes: TypeAlias = Annotated[bool, typer.Option("--all-nodes", help="With --controller: yes, on every node.")]
+OnlyModel: TypeAlias = Annotated[str | None, typer.Option("--model", metavar="NAME", help="Only this model's chunks.")]
+
+
+@admin_command
+def clear(
+    admin: Admin,
+    tier: Annotated[
+        list[str] | None, typer.Option(metavar="gpu|host|disk", help="Only this tier. Repeat it. Default: all.")
+    ] = None,
+    model: OnlyModel = None,
+    all_nodes: AllNodes = False,
+    as_json: Json = False,
+) -> None:
+    """Empty a node's tiers, or every node's."""
+    _check_reach(admin, "clear", model, all_nodes)
+    tiers = [name.strip() for names in tier or () for name in names.split(",")]
+    _report("Removed", admin.clear(tiers=tiers, model=model or "", all_nodes=all_nodes), as_json)
+
+
+@admin_command
+def delete(
+    admin: Admin,
+    model: OnlyModel = None,
+    salt: Annotated[str | None, typer.Option("--salt", metavar="SALT", help="Only this tenant's chunks.")] = None,
+    tokens: TokenIds = None,
+    tokens_file: TokensFile = None,
+    text: Text = None,
+    text_file: TextFile = None,
+    tokenizer: Tokenizer = None,
+    adapter: Adapter = "",
+    all_nodes: AllNodes = False,
+    as_json: Json = False,
+) -> None:
+    """Remove a model's, a salt's or a prefix's chunks from every tier.
+
+    Chunks must match all that is given. A prefix needs --model, and takes with it all that extends it.
+    """
+    _check_reach(admin, "delete", model, all_nodes)
+    sources, ids = (tokens, tokens_file, text, text_file), None
+    if any(source is not None for source in sources):
+        if not model:
+            raise InvalidRequest("a prefix belongs to one model; add --model NAME")
+        ids = read_prompt(model, *sources, tokenizer)
+    elif not model and salt is None:
+        raise InvalidRequest("say what to delete with --model or --salt; `kvmesh clear` removes everything")
+    _report("Removed", admin.delete(model or "", ids, salt=salt, adapter=adapter, all_nodes=all_nodes), as_json)
+
+
+@admin_command
+def pin(
+    admin: Admin,
+    model: Model,
+    tokens: TokenIds = None,
+    tokens_file: TokensFile = None,
+    text: Text = None,
+    text_file: TextFile = None,
+    tokenizer: Tokenizer = None,
+    salt: Salt = "",
+    adapter: Adapter = "",
+    ttl: Annotated[float, typer.Option(metavar="SECONDS", min=0.001, help="How long the pin lasts.")] = 3600,
+    node: Nodes = None,
+    as_json: Json = False,
+) -> None:
+    """Keep a cached prefix, such as a system prompt, in host memory."""
+    ids = read_prompt(model, tokens, tokens_file, text, text_file, tokenizer)
+    nodes = chosen_nodes(admin, node)
+    _report("Pinned", admin.pin(model, ids, salt=salt, adapter=adapter, ttl=ttl, nodes=nodes), as_json)
+
+
+@admin_command
+def unpin(
+    admin: Admin,
+    model: Model,
+    tokens: TokenIds = None,
+    tokens_file: TokensFile = None,
+    text: Text = None,
+    text_file: TextFile = None,
+    tokenizer: Tokenizer = None,
+    salt: Salt = "",
+    adapter: Adapter = "",
+    node: Nodes = None,
+    as_json: Json = False,
+) -> None:
+    """Let a pinned prefix be evicted again."""
+    ids = read_prompt(model, tokens, tokens_file, text, text_file, tokenizer)
+    _report("Unpinned", admin.unpin(model, ids, salt=salt, adapter=adapter, nodes=chosen_nodes(admin, node)), as_json)
+
+
+def _check_reach(admin: Admin, verb: str, model: str | None, all_nodes: bool) -> None:
+    # In a script this is an unset variable, and on the wire it would mean every model.
+    if model == "":
+        raise InvalidRequest("--model is empty; give a name, or leave the flag out to mean every model")
+    if all_nodes:
+        require_controller(admin, "--all-nodes")
+    elif admin.party == "controller":
+        raise InvalidRequest(f"this would {verb} on every node; add --all-nodes, or name one by --socket or --address")
+
+
+def _report(verb: str, response: ChangeResponse, as_json: bool) -> None:
+    show(response, as_json, [*node_table(response.nodes), f"{verb} {count(response.chunks, 'chunk')}."])
+    fail_for_nodes(response.nodes)

@@ -1,0 +1,83 @@
+"""The flags that name a prefix, and the files behind them."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, TypeAlias
+
+import typer
+
+from kvmesh_api.errors import InvalidRequest
+from kvmesh_api.limits import MAX_TOKENS
+
+_MAX_FILE_CHARACTERS = 16 * MAX_TOKENS
+_WORD = re.compile(r"[^\s,;]+")
+_TOKEN = re.compile(r'(\d{1,10})|"(\d{1,10})"', re.A)
+
+Model: TypeAlias = Annotated[str, typer.Option("--model", metavar="NAME", help="The model's served name.")]
+TokenIds: TypeAlias = Annotated[str | None, typer.Option("--tokens", metavar="IDS", help="Token ids, as 1,2,3.")]
+TokensFile: TypeAlias = Annotated[
+    Path | None, typer.Option("--tokens-file", metavar="FILE", help="A file of token ids; - is standard input.")
+]
+Text: TypeAlias = Annotated[str | None, typer.Option("--text", metavar="TEXT", help="The prompt, as text.")]
+TextFile: TypeAlias = Annotated[
+    Path | None, typer.Option("--text-file", metavar="FILE", help="A UTF-8 text file; - is standard input.")
+]
+Tokenizer: TypeAlias = Annotated[
+    str | None, typer.Option("--tokenizer", metavar="NAME|DIR", help="For text. Default: the model's name.")
+]
+Salt: TypeAlias = Annotated[str, typer.Option("--salt", metavar="SALT", help="The tenant's cache salt.")]
+Adapter: TypeAlias = Annotated[str, typer.Option("--adapter", metavar="ID", help="A LoRA adapter's fingerprint.")]
+
+
+def read_prompt(
+    model: str, ids: str | None, ids_file: Path | None, text: str | None, text_file: Path | None, tokenizer: str | None
+) -> list[int]:
+    """The token ids of whichever one source was given."""
+    if sum(source is not None for source in (ids, ids_file, text, text_file)) != 1:
+        raise InvalidRequest("name the prefix with exactly one of --tokens, --tokens-file, --text and --text-file")
+    if ids is not None:
+        return parse_tokens(ids, "--tokens")
+    if ids_file is not None:
+        return parse_tokens(read_text(ids_file), str(ids_file))
+    from kvmesh_gateway.tokenizing import encode_text
+
+    prompt = read_text(text_file) if text_file else text or ""
+    # A tokenizer may give even an empty text a first token, which would then pass for a prefix.
+    return encode_text(tokenizer or model, prompt) if prompt else []
+
+
+def parse_tokens(text: str, source: str) -> list[int]:
+    """One sequence of ids, apart by commas, semicolons or white space, in square brackets or not."""
+    tokens: list[int] = []
+    start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+    inside = text.startswith("[", start) and text.endswith("]", 0, end)
+    for word in _WORD.finditer(text, start + inside, end - inside):
+        token = _TOKEN.fullmatch(word[0])
+        if not token or (value := int(token[1] or token[2])) >= 1 << 31:
+            line = text.count("\n", 0, word.start()) + 1
+            raise InvalidRequest(
+                f"{source}, line {line}: {word[0][:40]!r} is not a token id; "
+                "give one list of whole numbers below 2**31, and nothing else"
+            )
+        if len(tokens) == MAX_TOKENS:
+            raise InvalidRequest(f"{source} has more tokens than the limit of {MAX_TOKENS}")
+        tokens.append(value)
+    return tokens
+
+
+def read_text(path: Path) -> str:
+    """A file's text, without a byte-order mark and with any line ending read as a line feed."""
+    is_stdin = path == Path("-")
+    try:
+        source = sys.stdin.fileno() if is_stdin else path
+        with open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=not is_stdin) as file:
+            text = file.read(_MAX_FILE_CHARACTERS + 1)
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+    if len(text) > _MAX_FILE_CHARACTERS:
+        raise InvalidRequest(f"{path} is longer than the limit of {_MAX_FILE_CHARACTERS} characters")
+    if flaw := re.search("[\0\udc80-\udcff]", text):
+        line = text.count("\n", 0, flaw.start()) + 1
+        raise InvalidRequest(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8")
+    return text
