@@ -23,31 +23,36 @@ _sym_db = _symbol_database.Default()
 
 
 from kvmesh_api.v1 import model_pb2 as kvmesh__api_dot_v1_dot_model__pb2
+from kvmesh_api.v1 import records_pb2 as kvmesh__api_dot_v1_dot_records__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvmesh_api/v1/controller.proto\x12\tkvmesh.v1\x1a\x19kvmesh_api/v1/model.proto\"\x0f\n\rReportRequest\"\x10\n\x0eReportResponse\"\x7f\n\rLocateRequest\x12\x12\n\nnamespaces\x18\x01 \x03(\x0c\x12\x0e\n\x06hashes\x18\x02 \x01(\x0c\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x0e\n\x06tokens\x18\x05 \x03(\r\x12\x0c\n\x04salt\x18\x06 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x07 \x01(\t\"6\n\x0eLocateResponse\x12$\n\x08holdings\x18\x01 \x03(\x0b\x32\x12.kvmesh.v1.Holding\"u\n\x07Holding\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\r\x12\r\n\x05tiers\x18\x04 \x01(\x0c\x12)\n\x0b\x64\x65scription\x18\x05 \x01(\x0b\x32\x14.kvmesh.v1.Namespace\"\xb0\x01\n\x0cRouteRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x0e\n\x06hashes\x18\x04 \x01(\x0c\x12\x14\n\x0c\x63hunk_tokens\x18\x05 \x01(\r\x12\x0e\n\x06tenant\x18\x06 \x01(\x0c\x12\r\n\x05media\x18\x07 \x01(\x08\x12\x1d\n\x04role\x18\x08 \x01(\x0e\x32\x0f.kvmesh.v1.Role\x12\x0f\n\x07\x64ry_run\x18\t \x01(\x08\"9\n\rRouteResponse\x12(\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x17.kvmesh.v1.RankedEngine\"\xbb\x01\n\x0cRankedEngine\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.kvmesh.v1.EngineStatus\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x13\n\x0bhost_tokens\x18\x04 \x01(\r\x12\x13\n\x0b\x64isk_tokens\x18\x05 \x01(\r\x12\x13\n\x0bpeer_tokens\x18\x06 \x01(\r\x12\x16\n\x0epending_tokens\x18\x07 \x01(\r\x12\x0c\n\x04\x63ost\x18\x08 \x01(\x01\x32\xd1\x01\n\x11\x43ontrollerService\x12\x41\n\x06Report\x12\x18.kvmesh.v1.ReportRequest\x1a\x19.kvmesh.v1.ReportResponse(\x01\x30\x01\x12=\n\x06Locate\x12\x18.kvmesh.v1.LocateRequest\x1a\x19.kvmesh.v1.LocateResponse\x12:\n\x05Route\x12\x17.kvmesh.v1.RouteRequest\x1a\x18.kvmesh.v1.RouteResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ekvmesh_api/v1/controller.proto\x12\tkvmesh.v1\x1a\x19kvmesh_api/v1/model.proto\x1a\x1bkvmesh_api/v1/records.proto\"\xad\x01\n\rReportRequest\x12\x1d\n\x04join\x18\x01 \x01(\x0b\x32\x0f.kvmesh.v1.Join\x12&\n\x05\x65ntry\x18\x02 \x01(\x0b\x32\x17.kvmesh.v1.JournalEntry\x12!\n\x06models\x18\x03 \x01(\x0b\x32\x11.kvmesh.v1.Models\x12#\n\x07\x65ngines\x18\x04 \x01(\x0b\x32\x12.kvmesh.v1.Engines\x12\r\n\x05leave\x18\x05 \x01(\x08\"\x92\x01\n\x04Join\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x04 \x01(\t\x12\r\n\x05\x65poch\x18\x05 \x01(\x04\x12*\n\x06resume\x18\x06 \x01(\x0b\x32\x1a.kvmesh.v1.JournalPosition\x12\r\n\x05\x66irst\x18\x07 \x01(\x08\"0\n\x0fJournalPosition\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x0e\n\x06number\x18\x02 \x01(\x04\"!\n\x0eReportResponse\x12\x0f\n\x07resumed\x18\x01 \x01(\x08\"\x7f\n\rLocateRequest\x12\x12\n\nnamespaces\x18\x01 \x03(\x0c\x12\x0e\n\x06hashes\x18\x02 \x01(\x0c\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x0e\n\x06tokens\x18\x05 \x03(\r\x12\x0c\n\x04salt\x18\x06 \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x07 \x01(\t\"6\n\x0eLocateResponse\x12$\n\x08holdings\x18\x01 \x03(\x0b\x32\x12.kvmesh.v1.Holding\"u\n\x07Holding\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\r\x12\r\n\x05tiers\x18\x04 \x01(\x0c\x12)\n\x0b\x64\x65scription\x18\x05 \x01(\x0b\x32\x14.kvmesh.v1.Namespace\"\xbf\x01\n\x0cRouteRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x0e\n\x06hashes\x18\x04 \x01(\x0c\x12\x14\n\x0c\x63hunk_tokens\x18\x05 \x01(\r\x12\x0e\n\x06tenant\x18\x06 \x01(\x0c\x12\r\n\x05media\x18\x07 \x01(\x08\x12\x1d\n\x04role\x18\x08 \x01(\x0e\x32\x0f.kvmesh.v1.Role\x12\x0f\n\x07\x64ry_run\x18\t \x01(\x08\x12\r\n\x05limit\x18\n \x01(\r\"9\n\rRouteResponse\x12(\n\x07\x65ngines\x18\x01 \x03(\x0b\x32\x17.kvmesh.v1.RankedEngine\"\xbb\x01\n\x0cRankedEngine\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.kvmesh.v1.EngineStatus\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x13\n\x0bhost_tokens\x18\x04 \x01(\r\x12\x13\n\x0b\x64isk_tokens\x18\x05 \x01(\r\x12\x13\n\x0bpeer_tokens\x18\x06 \x01(\r\x12\x16\n\x0epending_tokens\x18\x07 \x01(\r\x12\x0c\n\x04\x63ost\x18\x08 \x01(\x01\x32\xd1\x01\n\x11\x43ontrollerService\x12\x41\n\x06Report\x12\x18.kvmesh.v1.ReportRequest\x1a\x19.kvmesh.v1.ReportResponse(\x01\x30\x01\x12=\n\x06Locate\x12\x18.kvmesh.v1.LocateRequest\x1a\x19.kvmesh.v1.LocateResponse\x12:\n\x05Route\x12\x17.kvmesh.v1.RouteRequest\x1a\x18.kvmesh.v1.RouteResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvmesh_api.v1.controller_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_REPORTREQUEST']._serialized_start=72
-  _globals['_REPORTREQUEST']._serialized_end=87
-  _globals['_REPORTRESPONSE']._serialized_start=89
-  _globals['_REPORTRESPONSE']._serialized_end=105
-  _globals['_LOCATEREQUEST']._serialized_start=107
-  _globals['_LOCATEREQUEST']._serialized_end=234
-  _globals['_LOCATERESPONSE']._serialized_start=236
-  _globals['_LOCATERESPONSE']._serialized_end=290
-  _globals['_HOLDING']._serialized_start=292
-  _globals['_HOLDING']._serialized_end=409
-  _globals['_ROUTEREQUEST']._serialized_start=412
-  _globals['_ROUTEREQUEST']._serialized_end=588
-  _globals['_ROUTERESPONSE']._serialized_start=590
-  _globals['_ROUTERESPONSE']._serialized_end=647
-  _globals['_RANKEDENGINE']._serialized_start=650
-  _globals['_RANKEDENGINE']._serialized_end=837
-  _globals['_CONTROLLERSERVICE']._serialized_start=840
-  _globals['_CONTROLLERSERVICE']._serialized_end=1049
+  _globals['_REPORTREQUEST']._serialized_start=102
+  _globals['_REPORTREQUEST']._serialized_end=275
+  _globals['_JOIN']._serialized_start=278
+  _globals['_JOIN']._serialized_end=424
+  _globals['_JOURNALPOSITION']._serialized_start=426
+  _globals['_JOURNALPOSITION']._serialized_end=474
+  _globals['_REPORTRESPONSE']._serialized_start=476
+  _globals['_REPORTRESPONSE']._serialized_end=509
+  _globals['_LOCATEREQUEST']._serialized_start=511
+  _globals['_LOCATEREQUEST']._serialized_end=638
+  _globals['_LOCATERESPONSE']._serialized_start=640
+  _globals['_LOCATERESPONSE']._serialized_end=694
+  _globals['_HOLDING']._serialized_start=696
+  _globals['_HOLDING']._serialized_end=813
+  _globals['_ROUTEREQUEST']._serialized_start=816
+  _globals['_ROUTEREQUEST']._serialized_end=1007
+  _globals['_ROUTERESPONSE']._serialized_start=1009
+  _globals['_ROUTERESPONSE']._serialized_end=1066
+  _globals['_RANKEDENGINE']._serialized_start=1069
+  _globals['_RANKEDENGINE']._serialized_end=1256
+  _globals['_CONTROLLERSERVICE']._serialized_start=1259
+  _globals['_CONTROLLERSERVICE']._serialized_end=1468
 # @@protoc_insertion_point(module_scope)

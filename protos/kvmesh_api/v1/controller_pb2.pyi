@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from kvmesh_api.v1 import model_pb2 as _model_pb2
+from kvmesh_api.v1 import records_pb2 as _records_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -21,29 +22,128 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class ReportRequest(_message.Message):
+    """A stream starts with a join. The node sends each request only when the one before it has been answered. An empty
+    request is a heartbeat.
+    """
+
     DESCRIPTOR: _descriptor.Descriptor
 
+    JOIN_FIELD_NUMBER: _builtins.int
+    ENTRY_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    ENGINES_FIELD_NUMBER: _builtins.int
+    LEAVE_FIELD_NUMBER: _builtins.int
+    leave: _builtins.bool
+    """The node is shutting down: forget it now."""
+    @_builtins.property
+    def join(self) -> Global___Join: ...
+    @_builtins.property
+    def entry(self) -> _records_pb2.JournalEntry: ...
+    @_builtins.property
+    def models(self) -> _records_pb2.Models:
+        """Each replaces what the node said before."""
+
+    @_builtins.property
+    def engines(self) -> _records_pb2.Engines: ...
     def __init__(
         self,
+        *,
+        join: Global___Join | None = ...,
+        entry: _records_pb2.JournalEntry | None = ...,
+        models: _records_pb2.Models | None = ...,
+        engines: _records_pb2.Engines | None = ...,
+        leave: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["engines", b"engines", "entry", b"entry", "join", b"join", "models", b"models"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engines", b"engines", "entry", b"entry", "join", b"join", "leave", b"leave", "models", b"models"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReportRequest: _TypeAlias = ReportRequest  # noqa: Y015
 
 @_typing.final
-class ReportResponse(_message.Message):
+class Join(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
+
+    PROTOCOL_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    BOOT_ID_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
+    FIRST_FIELD_NUMBER: _builtins.int
+    protocol: _builtins.int
+    node: _builtins.str
+    address: _builtins.str
+    """Where peers reach it."""
+    boot_id: _builtins.str
+    epoch: _builtins.int
+    """Higher in each stream of one boot."""
+    first: _builtins.bool
+    """This boot has never been a member, so it may replace an earlier boot at the same address."""
+    @_builtins.property
+    def resume(self) -> Global___JournalPosition:
+        """The last entry that was acknowledged, to carry on from. Unset to start a new journal."""
 
     def __init__(
         self,
+        *,
+        protocol: _builtins.int = ...,
+        node: _builtins.str = ...,
+        address: _builtins.str = ...,
+        boot_id: _builtins.str = ...,
+        epoch: _builtins.int = ...,
+        resume: Global___JournalPosition | None = ...,
+        first: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resume", b"resume"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "boot_id", b"boot_id", "epoch", b"epoch", "first", b"first", "node", b"node", "protocol", b"protocol", "resume", b"resume"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Join: _TypeAlias = Join  # noqa: Y015
+
+@_typing.final
+class JournalPosition(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EPOCH_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    epoch: _builtins.int
+    number: _builtins.int
+    def __init__(
+        self,
+        *,
+        epoch: _builtins.int = ...,
+        number: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JournalPosition: _TypeAlias = JournalPosition  # noqa: Y015
+
+@_typing.final
+class ReportResponse(_message.Message):
+    """The request has been stored."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESUMED_FIELD_NUMBER: _builtins.int
+    resumed: _builtins.bool
+    """To a join: the journal carries on. If not, the cluster knows none of the node's chunks, and numbers start at 1."""
+    def __init__(
+        self,
+        *,
+        resumed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resumed", b"resumed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -163,6 +263,7 @@ class RouteRequest(_message.Message):
     MEDIA_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A model's or an adapter's served name. Empty lists every engine, and routes nothing."""
     salt: _builtins.str
@@ -176,6 +277,8 @@ class RouteRequest(_message.Message):
     """Only engines that can play this role. Unspecified means all."""
     dry_run: _builtins.bool
     """Only rank: neither count the request nor start a prefetch."""
+    limit: _builtins.int
+    """Return only this many of the best. 0 means all."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -190,10 +293,11 @@ class RouteRequest(_message.Message):
         media: _builtins.bool = ...,
         role: _model_pb2.Role.ValueType = ...,
         dry_run: _builtins.bool = ...,
+        limit: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_tokens", b"chunk_tokens", "dry_run", b"dry_run", "hashes", b"hashes", "media", b"media", "model", b"model", "role", b"role", "salt", b"salt", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_tokens", b"chunk_tokens", "dry_run", b"dry_run", "hashes", b"hashes", "limit", b"limit", "media", b"media", "model", b"model", "role", b"role", "salt", b"salt", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,7 +16,7 @@ from kvmesh_api.errors import Error, InvalidRequest, Unavailable, from_rpc
 from kvmesh_api.keys import model_digest
 from kvmesh_api.limits import PROTOCOL
 from kvmesh_api.reports import HEARTBEAT_S, MAX_DESCRIPTION_BYTES, MAX_ENTRY_IDS
-from kvmesh_api.v1.controller_pb2 import Hello, Holding, LocateRequest, ReportRequest, ReportResponse
+from kvmesh_api.v1.controller_pb2 import Holding, Join, LocateRequest, ReportRequest, ReportResponse
 from kvmesh_api.v1.controller_pb2_grpc import ControllerServiceStub
 from kvmesh_api.v1.model_pb2 import EngineStatus, Model
 from kvmesh_api.v1.records_pb2 import Engines, Models
@@ -49,7 +49,7 @@ class Reporter:
         shuffled = random.sample(controllers, len(controllers))
         self._replicas = [(one, Dialer([one], tls, "controller")) for one in shuffled]
         self._asked_replica = 0
-        self._hello = Hello(protocol=PROTOCOL, node=node, address=address, boot_id=boot_id, first=True)
+        self._identity = Join(protocol=PROTOCOL, node=node, address=address, boot_id=boot_id, first=True)
         self._contents = contents
         self._journal = Journal(contents)
         self._wake = asyncio.Event()
@@ -86,7 +86,7 @@ class Reporter:
                 break
         else:
             return []
-        request = LocateRequest(namespaces=namespaces, hashes=hashes, node=self._hello.node)
+        request = LocateRequest(namespaces=namespaces, hashes=hashes, node=self._identity.node)
         try:
             return list((await ControllerServiceStub(channel).Locate(request, timeout=timeout_s)).holdings)
         except grpc.RpcError:
@@ -106,8 +106,8 @@ class Reporter:
     async def _keep_reporting(self) -> None:
         failures = 0
         while not self._leaving:
-            address, dialer = self._replicas[self._hello.epoch % len(self._replicas)]
-            self._hello.epoch += 1
+            address, dialer = self._replicas[self._identity.epoch % len(self._replicas)]
+            self._identity.epoch += 1
             try:
                 await self._report(address, dialer)
             except Error as error:
@@ -133,12 +133,12 @@ class Reporter:
             stream.cancel()
 
     async def _join(self, stream: _Stream) -> None:
-        request = ReportRequest(hello=self._hello)
+        request = ReportRequest(join=self._identity)
         if position := self._journal.position:
-            request.hello.resume.CopyFrom(position)
+            request.join.resume.CopyFrom(position)
         response = await _exchange(stream, request)
-        self._journal.begin(self._hello.epoch, response.resumed)
-        self._hello.first, self._complaint = False, ""
+        self._journal.begin(self._identity.epoch, response.resumed)
+        self._identity.first, self._complaint = False, ""
         self._sent, self._description_due = ReportRequest(), True
         self.connected = True
         for _, dialer in self._replicas:
