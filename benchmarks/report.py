@@ -11,7 +11,7 @@ OUTPUT = Path("build/benchmarks")
 
 @dataclass(frozen=True)
 class Figure:
-    """`target` is the least ratio to the baseline, where above 1 is always better. With no baseline it bounds `value`."""
+    """`target` is the least ratio to the baseline (above 1 is always better), or with no baseline bounds `value`."""
 
     name: str
     value: float

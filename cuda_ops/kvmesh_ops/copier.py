@@ -41,8 +41,6 @@ def copier_for(planes: Planes) -> Copier:
     """On a GPU this first proves a round trip through scratch memory, and raises ValueError if it is not exact."""
     if planes.device == "cpu":
         return CpuCopier(planes)
-    try:
-        from kvmesh_ops.gpu.proof import proven_copier
-    except ImportError as error:
-        raise ValueError(f"tensors on a GPU need `pip install 'kvmesh[gpu]'` ({error})") from error
+    from kvmesh_ops.gpu.proof import proven_copier
+
     return proven_copier(planes)

@@ -1,6 +1,6 @@
 """Copies between pages in host memory and an arena."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 
 import numpy as np
@@ -11,10 +11,10 @@ from kvmesh_ops.crew import Crew
 from kvmesh_ops.mapping import Mapping
 from kvmesh_ops.planes import Planes
 from kvmesh_ops.spans import Int64s, check_copy, placed, spans
-from kvmesh_ops.windows import Window, windows_of
+from kvmesh_ops.windows import windows_of
 
 # Waking a thread takes about as long as copying this much.
-_BYTES_PER_THREAD = 512 << 10
+_BYTES_PER_THREAD = 1 << 20
 
 
 class CpuMark:
@@ -32,42 +32,35 @@ class CpuCopier:
         return CpuMark()
 
     def gather(self, mapping: Mapping, blocks: Int64s, extents: Int64s) -> None:
-        self._copy(Window.gather, mapping, blocks, extents, None)
+        self._copy(True, mapping, blocks, extents, None)
 
     def scatter(self, mapping: Mapping, blocks: Int64s, extents: Int64s, layers: range | None = None) -> None:
-        self._copy(Window.scatter, mapping, blocks, extents, layers)
+        self._copy(False, mapping, blocks, extents, layers)
 
     def read_blocks(self, layer: int, block_ids: Sequence[int] | Int64s) -> NDArray[np.uint8]:
         return self._planes.layers[layer].items[self._planes.checked(block_ids)]
 
-    def _copy(
-        self,
-        move: Callable[[Window, Int64s, NDArray[np.uint8]], None],
-        mapping: Mapping,
-        blocks: Int64s,
-        extents: Int64s,
-        layers: range | None,
-    ) -> None:
+    def _copy(self, to_arena: bool, mapping: Mapping, blocks: Int64s, extents: Int64s, layers: range | None) -> None:
         if mapping.on_gpu:
             raise ValueError(f"pages in host memory cannot be copied with the arena on {mapping.device}")
         layers = check_copy(self._planes, mapping.size_bytes, blocks, extents, layers)
-        address = mapping.address
-        arena = virtual_memory.view(address, [mapping.size_bytes])
+        arena = virtual_memory.view(mapping.address, [mapping.size_bytes])
         parts = list(placed(extents))
-        windows = self._windows(layers, blocks.shape[1], address)
-        found = [(window, span) for window in windows for span in spans(window, blocks, parts)]
-        left_bytes = sum(len(span.addresses) * span.run_bytes for _, span in found)
-        threads = left_bytes // _BYTES_PER_THREAD
+        moves = [
+            (window.gather if to_arena else window.scatter, span)
+            for window in self._windows(layers, mapping.address, blocks.shape[1] if to_arena else 0)
+            for span in spans(window, blocks, parts, join=True)
+        ]
+        left_bytes = sum(span.size_bytes for _, span in moves)
+        threads = min(max(left_bytes // _BYTES_PER_THREAD, 1), self._crew.threads)
         tasks = []
-        for window, (offset, addresses, run_bytes) in found:
+        for move, (offset, addresses, run_bytes) in moves:
             while len(addresses):
                 # Long tasks first, since each must win the GIL back; short ones last, so that threads end together.
-                task_bytes = max(left_bytes // self._crew.threads, _BYTES_PER_THREAD)
-                runs = min(-(-task_bytes // run_bytes), len(addresses))
-                tasks.append(partial(move, window, addresses[:runs], arena[offset : offset + runs * run_bytes]))
-                addresses, offset, left_bytes = (
-                    addresses[runs:],
-                    offset + runs * run_bytes,
-                    left_bytes - runs * run_bytes,
-                )
+                runs = -(-max(left_bytes // threads, _BYTES_PER_THREAD) // run_bytes)
+                some, addresses = addresses[:runs], addresses[runs:]
+                size_bytes = len(some) * run_bytes
+                tasks.append(partial(move, some, arena[offset : offset + size_bytes]))
+                offset += size_bytes
+                left_bytes -= size_bytes
         self._crew.run(tasks, threads)

@@ -20,7 +20,7 @@ class Crew:
         pending = deque(tasks)
         others = []
         with suppress(RuntimeError):  # no thread starts once the interpreter is exiting
-            for _ in range(min(threads, self.threads) - 1):
+            for _ in range(threads - 1):
                 others.append(self._pool.submit(_drain, pending))
         try:
             _drain(pending)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from kvmesh_ops.arena import Arena
+from kvmesh_ops.gpu import require_extra
 
 
 class DeviceArena(Protocol):
@@ -22,8 +23,7 @@ class DeviceArena(Protocol):
 
 def gpu_arenas(size_bytes: int, segment_bytes: int) -> list[DeviceArena]:
     """One arena on each visible GPU."""
-    try:
-        from kvmesh_ops.gpu.arena import create_arenas
-    except ImportError as error:
-        raise ValueError(f"a GPU tier needs `pip install 'kvmesh[gpu]'` ({error})") from error
-    return [*create_arenas(size_bytes, segment_bytes)]
+    require_extra()
+    from kvmesh_ops.gpu.arena import create_arenas
+
+    return [*create_arenas(size_bytes)]

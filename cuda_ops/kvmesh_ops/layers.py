@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvmesh_ops import virtual_memory
+from kvmesh_ops.gpu import require_extra
 
 MAX_PLANES = 1 << 16
 
@@ -104,11 +105,22 @@ def _tensor_memory(tensor: Any) -> _Memory:
         raise ValueError(f"it is a {tensor.layout} tensor on {tensor.device}, not a dense one on a CPU or CUDA device")
     if tensor.numel() and not tensor.data_ptr():
         raise ValueError("it has no memory of its own")
-    device = f"GPU-{torch.cuda.get_device_properties(tensor.device).uuid}" if tensor.is_cuda else "cpu"
     item_bytes = tensor.element_size()
     strides_bytes = tuple(stride * item_bytes for stride in tensor.stride())
     # The detached twin keeps this memory alive even if the caller points the tensor elsewhere.
-    return _Memory(tensor.detach(), device, tensor.data_ptr(), item_bytes, strides_bytes)
+    return _Memory(tensor.detach(), _device_of(tensor), tensor.data_ptr(), item_bytes, strides_bytes)
+
+
+def _device_of(tensor: Any) -> str:
+    if not tensor.is_cuda:
+        return "cpu"
+    require_extra()
+    from kvmesh_ops.gpu.driver import visible_uuids
+
+    try:
+        return visible_uuids()[int(tensor.device.index)]
+    except OSError as error:
+        raise ValueError(f"it is not on an NVIDIA GPU that works ({error})") from error
 
 
 def _check_no_overlap(axes: list[Axis], item_bytes: int) -> None:

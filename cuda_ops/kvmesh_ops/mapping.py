@@ -42,9 +42,10 @@ class Mapping:
             if self._closed:
                 raise OSError("the arena is no longer mapped")
             if not self._address:
-                from kvmesh_ops.gpu.exports import imported
+                from kvmesh_ops.gpu.driver import gpu_of
+                from kvmesh_ops.gpu.exports import map_memory
 
-                self._address = self._undo.enter_context(imported(self._fd, self.size_bytes, self.device))
+                self._address = map_memory(gpu_of(self.device), self._fd, self.size_bytes, self._undo)
                 self._close_fd()
             return self._address
 
@@ -106,9 +107,9 @@ class Mapping:
     def _pin_segment(self) -> None:
         length = self._segment_length(self.pinned_bytes)
         try:
-            from kvmesh_ops.gpu.pinning import pinned
+            from kvmesh_ops.gpu.pinning import pin
 
-            self._undo.enter_context(pinned(self._address + self.pinned_bytes, length, self._pin_for))
+            self._undo.callback(pin(self._address + self.pinned_bytes, length, self._pin_for))
             self.pinned_bytes += length
         except (ImportError, OSError, ValueError) as error:
             self._pin_refused = True

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from kvmesh_ops.planes import Planes
 
 Int64s = NDArray[np.int64]
+# An extent: its chunk's row of blocks, where in the chunk it starts, its offset in the arena, and its length.
+Placed = tuple[int, int, int, int]
 
 
 class Band:
@@ -25,8 +27,8 @@ class Band:
         )
 
     def addresses(self, blocks: Int64s) -> Int64s:
-        """Of one chunk's runs, in the chunk's order."""
-        addresses: Int64s = np.multiply.outer(self.strides_bytes, blocks)
+        """Of every run: chunk by chunk, each in its own order."""
+        addresses: Int64s = self.strides_bytes[:, None] * blocks[:, None, :]
         addresses += self.plane_addresses[:, None]
         return addresses.ravel()
 
@@ -37,6 +39,10 @@ class Span(NamedTuple):
     offset: int
     addresses: Int64s
     run_bytes: int
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.addresses) * self.run_bytes
 
 
 def check_copy(planes: Planes, arena_bytes: int, blocks: Int64s, extents: Int64s, layers: range | None) -> range:
@@ -61,8 +67,7 @@ def check_copy(planes: Planes, arena_bytes: int, blocks: Int64s, extents: Int64s
     return range(len(planes.layers))[layers.start : max(layers.stop, 0)]
 
 
-def placed(extents: Int64s) -> Iterator[tuple[int, int, int, int]]:
-    """For each extent: its row, where in the chunk it starts, its offset in the arena and its length."""
+def placed(extents: Int64s) -> Iterator[Placed]:
     previous_row = position = 0
     for row, offset, length in extents.tolist():
         if row != previous_row:
@@ -71,36 +76,46 @@ def placed(extents: Int64s) -> Iterator[tuple[int, int, int, int]]:
         position += length
 
 
-def spans(band: Band, blocks: Int64s, extents: Sequence[tuple[int, int, int, int]]) -> Iterator[Span]:
-    """The band's part of some placed extents, less the blocks numbered -1."""
-    band_start, band_stop = band.start_bytes * blocks.shape[1], band.stop_bytes * blocks.shape[1]
-    with_gaps = (blocks < 0).any(axis=1).tolist()
-    for row, position, offset, length in extents:
-        start, stop = max(position, band_start) - band_start, min(position + length, band_stop) - band_start
-        if start >= stop:
-            continue
-        addresses = band.addresses(blocks[row])
-        origin = offset - position + band_start
-        wanted = _present(band, blocks[row]) if with_gaps[row] else [(start, stop)]
-        for low, high in wanted:
-            yield from _cut(addresses, band.run_bytes, origin, max(low, start), min(high, stop))
+def spans(band: Band, blocks: Int64s, parts: Sequence[Placed], *, join: bool) -> Iterator[Span]:
+    """The band's share of some extents, less the blocks numbered -1. With `join`, a span may cover several."""
+    addresses = band.addresses(blocks)
+    stretches = _stretches(band, blocks, parts)
+    for offset, start, stop in _joined(stretches) if join else stretches:
+        while start < stop:
+            run, within = divmod(start, band.run_bytes)
+            if not within and (whole := (stop - start) // band.run_bytes):
+                span = Span(offset, addresses[run : run + whole], band.run_bytes)
+            else:
+                span = Span(offset, addresses[run : run + 1] + within, min(band.run_bytes - within, stop - start))
+            yield span
+            offset += span.size_bytes
+            start += span.size_bytes
 
 
-def _present(band: Band, blocks: Int64s) -> list[list[int]]:
-    """The byte ranges of a band that belong to real blocks."""
+def _stretches(band: Band, blocks: Int64s, parts: Sequence[Placed]) -> Iterator[tuple[int, int, int]]:
+    """Each is an arena offset, and where it starts and stops among the band's bytes of all the chunks."""
+    band_start = band.start_bytes * blocks.shape[1]
+    band_bytes = band.stop_bytes * blocks.shape[1] - band_start
+    with_gaps = set(np.flatnonzero((blocks < 0).any(axis=1)).tolist())
+    for row, position, offset, length in parts:
+        origin = position - band_start
+        for low, high in _present(band, blocks[row]) if row in with_gaps else [(0, band_bytes)]:
+            start, stop = max(low, origin), min(high, origin + length)
+            if start < stop:
+                yield offset + start - origin, row * band_bytes + start, row * band_bytes + stop
+
+
+def _present(band: Band, blocks: Int64s) -> list[tuple[int, int]]:
+    """The ranges of the band's bytes in one chunk that belong to real blocks."""
     present = np.tile(blocks >= 0, len(band.plane_addresses))
-    edges = np.flatnonzero(np.diff(present, prepend=False, append=False)) * band.run_bytes
-    return edges.reshape(-1, 2).tolist()  # type: ignore[no-any-return]
+    edges = (np.flatnonzero(np.diff(present, prepend=False, append=False)) * band.run_bytes).tolist()
+    return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _cut(addresses: Int64s, run_bytes: int, origin: int, start: int, stop: int) -> Iterator[Span]:
-    """Bytes `start` to `stop` of the runs: the end of one, whole ones, and the start of one."""
-    while start < stop:
-        run, within = divmod(start, run_bytes)
-        whole = 0 if within else (stop - start) // run_bytes
-        if whole:
-            span = Span(origin + start, addresses[run : run + whole], run_bytes)
-        else:
-            span = Span(origin + start, addresses[run : run + 1] + within, min(run_bytes - within, stop - start))
-        yield span
-        start += len(span.addresses) * span.run_bytes
+def _joined(stretches: Iterator[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    joined: list[tuple[int, int, int]] = []
+    for offset, start, stop in stretches:
+        if joined and joined[-1][2] == start and joined[-1][0] - joined[-1][1] == offset - start:
+            offset, start, _ = joined.pop()
+        joined.append((offset, start, stop))
+    return joined

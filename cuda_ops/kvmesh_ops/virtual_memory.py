@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 HUGE_PAGE_BYTES = 2 << 20
 
+_PROT_NONE = 0
+_MAP_FIXED = 0x10
 _MADV_POPULATE_READ = 22
 _MADV_COLLAPSE = 25
 # Advice blocks the process's other mmap calls while it runs, so it is given a little at a time.
@@ -38,9 +40,17 @@ def view(address: int, shape: Sequence[int], strides: Sequence[int] | None = Non
 
 def map_shared(fd: int, size_bytes: int) -> int:
     """Map a file. Unlike Python's mmap this keeps no descriptor, through which a fork would keep the memory alive."""
-    address: int = _libc.mmap(None, size_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
-    if address == -1:
-        raise _error(ctypes.get_errno(), f"cannot map {size_bytes} bytes")
+    size_bytes += -size_bytes % mmap.PAGESIZE
+    # Huge pages need an aligned address, so take more room than is needed and give back both ends.
+    room = _map(0, size_bytes + HUGE_PAGE_BYTES, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    address = room + -room % HUGE_PAGE_BYTES
+    unmap(room, address - room)
+    unmap(address + size_bytes, room + HUGE_PAGE_BYTES - address)
+    try:
+        _map(address, size_bytes, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd)
+    except OSError:
+        unmap(address, size_bytes)
+        raise
     _advise(address, size_bytes, mmap.MADV_DONTFORK)
     _advise(address, size_bytes, mmap.MADV_DONTDUMP)
     _advise(address, size_bytes, mmap.MADV_HUGEPAGE)
@@ -65,6 +75,13 @@ def populate(address: int, size_bytes: int) -> None:
             view(start, [step_bytes])[:: mmap.PAGESIZE].max()
         elif failure:
             raise _error(failure, f"cannot get {size_bytes} bytes of memory")
+
+
+def _map(address: int, size_bytes: int, protection: int, flags: int, fd: int) -> int:
+    mapped: int = _libc.mmap(address, size_bytes, protection, flags, fd, 0)
+    if mapped == -1:
+        raise _error(ctypes.get_errno(), f"cannot map {size_bytes} bytes")
+    return mapped
 
 
 def _advise(address: int, size_bytes: int, advice: int) -> int:

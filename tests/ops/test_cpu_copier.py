@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support.layouts import LAYOUTS, check_copies, mapped_arena, scattered_extents, tensors_in
 
 from kvmesh_ops.copier import copier_for
 from kvmesh_ops.crew import Crew
 from kvmesh_ops.planes import planes_of
 from kvmesh_ops.virtual_memory import view
+from support.layouts import LAYOUTS, check_copies, mapped_arena, scattered_extents, tensors_in
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -27,7 +27,9 @@ def random_arrays(rng, run_bytes, layers, blocks, misalign_bytes):
     return arrays
 
 
-@pytest.mark.parametrize(("run_bytes", "misalign_bytes"), [(1024, 1), (6144, 64), (32768, 0), (300_000, 16)])
+@pytest.mark.parametrize(
+    ("run_bytes", "misalign_bytes"), [(1024, 1), (6144, 64), (32768, 0), (300_000, 16), (4096, 4096)]
+)
 def test_large_loads_and_stores_run_side_by_side(run_bytes, misalign_bytes):
     rng = np.random.default_rng(run_bytes)
     per_chunk = max(65536 // run_bytes, 1)
@@ -138,3 +140,15 @@ def test_a_failed_copy_waits_for_the_other_threads():
     with pytest.raises(MemoryError):
         crew.run([task, task], threads=2)
     assert finished
+
+
+def test_chunks_that_lie_side_by_side_keep_their_own_bytes():
+    rng = np.random.default_rng(0)
+    arrays = random_arrays(rng, 1024, 2, 20, 0)
+    mapping, memory = mapped_arena(5 * 8192)
+    blocks = np.array([[3, 1], [0, 7], [-1, 4], [5, 6], [9, 8]])
+    extents = np.array([[0, 0, 8192], [1, 8192, 8192], [2, 16384, 8192], [4, 24576, 8192]])
+    copier_for(planes_of(arrays, [1, 1])).gather(mapping, blocks, extents)
+    expected = np.stack([np.stack(arrays)[:, :, row] for row in blocks[[0, 1, 2, 4, 4]]])
+    expected[2, :, :, 0] = expected[4] = 0
+    assert np.array_equal(memory, expected.ravel())
