@@ -23,7 +23,7 @@ from kvmesh_node.transfer.pieces import Extents
 T = TypeVar("T")
 
 MAX_REMOTES = 512
-_POLL_S = 0.0005
+_POLL_S = 0.001
 _used_ports: deque[int] = deque(maxlen=4096)
 
 

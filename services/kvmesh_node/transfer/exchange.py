@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -88,7 +88,7 @@ class Exchange:
         """Have a peer open its data path to this node, ahead of traffic. Returns the transport."""
         return await self._pull(stub, FetchRequest(), [], lambda chunk, ok: None)
 
-    def serve(self, request: FetchRequest, reader: "Reader | None") -> AsyncIterator[FetchResponse]:
+    def serve(self, request: FetchRequest, reader: "Reader | None") -> AsyncGenerator[FetchResponse, None]:
         """Push a reader's chunks to the node that asked, and close it. A request with no hashes needs no reader."""
         push = Push(request, reader, self._arena, self._sender, self._ucx)
         self._pushes.spawn(push.run(others=len(self._pushes)))

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -71,7 +71,7 @@ class Push:
             if self._reader:
                 self._reader.close()
 
-    async def responses(self) -> AsyncIterator[FetchResponse]:
+    async def responses(self) -> AsyncGenerator[FetchResponse, None]:
         try:
             while True:
                 heartbeat = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._news.set)

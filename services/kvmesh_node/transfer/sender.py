@@ -109,6 +109,9 @@ class Sender:
         connection = socket.create_connection(split_address(address), STALL_S)
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # BBR paces packets with timers, which here costs more than moving the bytes. Reno is always there.
+            if connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
             if self._tls:
                 connection = ssl_context(self._tls, server=False).wrap_socket(connection)
                 frames.expect_node(connection)
