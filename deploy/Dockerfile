@@ -2,7 +2,7 @@
 ARG PYTHON=python:3.12-slim-bookworm
 
 FROM ${PYTHON} AS build
-ARG EXTRAS=demo,gpu
+ARG EXTRAS=server,ucx,gpu
 COPY . /source
 RUN python -m venv /opt/kvmesh && /opt/kvmesh/bin/pip install --no-cache-dir "/source[${EXTRAS}]"
 
@@ -14,7 +14,7 @@ RUN apt-get update \
     && groupadd --gid 10001 kvmesh \
     && useradd --uid 10001 --gid 10001 --home-dir /tmp --no-create-home kvmesh
 COPY --from=build /opt/kvmesh /opt/kvmesh
-ENV PATH=/opt/kvmesh/bin:$PATH PYTHONUNBUFFERED=1 HF_HUB_DISABLE_TELEMETRY=1
+ENV PATH=/opt/kvmesh/bin:$PATH PYTHONUNBUFFERED=1
 USER 10001:10001
 ENTRYPOINT ["kvmesh"]
 CMD ["--help"]

@@ -89,10 +89,8 @@ gateway:
   serviceType: ClusterIP
   resources:
     requests: {cpu: "1", memory: 1Gi}
-  # The gateway loads each model's tokenizer: give it HF_TOKEN, or mount the files.
+  # Its other flags, as variables: KVMESH_SALT_HEADER, for one.
   env: []
-  volumes: []
-  volumeMounts: []
   nodeSelector: {}
   tolerations: []
   affinity: {}

@@ -21,7 +21,7 @@ from kvmesh_ops.arena import Arena
 # A job is large enough to be worth a trip to a thread, and small enough to be hashed while still in the CPU's cache.
 _JOB_BYTES = 4 << 20
 _JOB_PARTS = 256
-_THREADS_PER_DRIVE = 4
+_THREADS_PER_DRIVE = 8
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 

@@ -147,7 +147,7 @@ async def test_a_prefix_that_fell_off_the_disk_is_written_again_before_its_child
 @in_loop
 async def test_mixed_traffic_stays_within_the_size_and_strands_nothing(tmp_path, seed):
     rng, drives = random.Random(seed), [tmp_path / "a", tmp_path / "b"]
-    prompts = [(keys_of(at, rng.randint(1, 30)), rng.choice([KIB, 20_000, 150_000])) for at in range(20)]
+    prompts = [(keys_of(at, rng.randint(1, 30)), [KIB, 20_000, 150_000][at % 3]) for at in range(20)]
     for capacity_bytes in (4 * MIB, 2 * MIB, 3 * MIB):
         async with opened(*drives, capacity_bytes=capacity_bytes) as rig:
             for _ in range(30):

@@ -22,16 +22,8 @@ spec:
           resources: {{ toJson .Values.gateway.resources }}
           volumeMounts:
             - {name: tls, mountPath: /run/tls, readOnly: true}
-            - {name: tmp, mountPath: /tmp}
-            {{- range .Values.gateway.volumeMounts }}
-            - {{ toJson . }}
-            {{- end }}
       volumes:
         {{- include "kvmesh.secretVolume" (list "tls" (print (include "kvmesh.secretPrefix" .) "-gateway")) | nindent 8 }}
-        - {name: tmp, emptyDir: {}}
-        {{- range .Values.gateway.volumes }}
-        - {{ toJson . }}
-        {{- end }}
 ---
 apiVersion: v1
 kind: Service
