@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
+from kvmesh_api.limits import TRANSFER_DEADLINE_S
 from kvmesh_node.core.chunk import padded
 from kvmesh_node.disk import metrics
 from kvmesh_node.disk.directory import Directory
@@ -36,6 +37,8 @@ class Drive:
         self.error = ""
         self._clock = clock
         self._with_room: dict[int, dict[Slab, None]] = {}
+        self._reads = 0
+        self._progress_s = 0.0
         self._full_at_bytes = 0
         self._full_until_s = self._resting_until_s = -math.inf
         self._logged_s: dict[str, float] = {}
@@ -48,6 +51,11 @@ class Drive:
     def is_full(self) -> bool:
         """Whether the file system lately ran out of space. The drive then recycles the slots that it has."""
         return self._clock() < self._full_until_s
+
+    @property
+    def is_stalled(self) -> bool:
+        """A read cannot be called off, so each further one would tie up more host memory."""
+        return self._reads > 0 and self._clock() - self._progress_s > TRANSFER_DEADLINE_S
 
     @property
     def limit_bytes(self) -> int:
@@ -95,6 +103,15 @@ class Drive:
         self.used_bytes -= slab.used_bytes
         self.changed.discard(slab)
         self._with_room.get(slab.chunk_bytes, {}).pop(slab, None)
+
+    def read_started(self) -> None:
+        if not self._reads:
+            self._progress_s = self._clock()
+        self._reads += 1
+
+    def read_ended(self) -> None:
+        self._reads -= 1
+        self._progress_s = self._clock()
 
     def failed(self, error: OSError) -> None:
         """A write failed. Ask less of the drive for a while."""

@@ -67,6 +67,9 @@ class Reader:
         place = self._index.find(chunk.key)
         if place is None or place.slab.chunk_bytes != chunk.size_bytes or self._closed:
             return False
+        if place.drive.is_stalled:
+            place.drive.report("io", f"reads from {str(place.drive.path)!r} have stalled; its chunks miss meanwhile")
+            return False
         self._index.touch((chunk.key,))
         read = _Read(chunk, place)
         for part in self._parts_of(read):
@@ -119,6 +122,7 @@ class Reader:
 
         def finish(future: asyncio.Future[None]) -> None:
             self._running.discard(future)
+            drive.read_ended()
             for part in parts:
                 if part.hashed is None:
                     part.read.done.set()
@@ -126,6 +130,7 @@ class Reader:
         # Jobs start in order, so the part that a thread waits for is always in the hands of another.
         future = asyncio.get_running_loop().run_in_executor(self._threads[drive], _run, drive.directory, parts)
         self._running.add(future)
+        drive.read_started()
         future.add_done_callback(finish)
 
     def _judge(self, read: _Read) -> bool:
@@ -139,7 +144,7 @@ class Reader:
             return True
         if isinstance(error, OSError) and error.errno in _SHORTAGES:
             drive.report("io", f"cannot read from {str(drive.path)!r}: {error.strerror}")
-        else:
+        elif drive.directory:
             drive.report_damage()
             self._index.remove(chunk.key)
         return False

@@ -203,10 +203,11 @@ class DiskTier:
                     if lost := self._index.drop_slab(drive, drive.slabs[name]):
                         drive.report_damage(lost)
             return
-        for slab in list(drive.slabs.values()):
-            self._index.drop_slab(drive, slab)
         directory.close()
         drive.directory = None
+        for slab in list(drive.slabs.values()):
+            self._index.drop_slab(drive, slab)
+            await asyncio.sleep(0)  # a million chunks at once would stall the node
         drive.error = f"the directory {str(drive.path)!r} is gone; it will be used again once it is back"
         drive.report("vanished", drive.error)
 

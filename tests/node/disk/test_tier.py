@@ -227,3 +227,18 @@ async def test_a_cancelled_read_ends_only_once_its_thread_has(tmp_path, gate):
         with pytest.raises(asyncio.CancelledError):
             await read
         rig.host.abort(chunk)
+
+
+@in_loop
+async def test_a_drive_that_hangs_is_given_no_more_reads(tmp_path, gate):
+    keys = keys_of("a", 2)
+    async with opened(tmp_path) as rig:
+        await rig.store(keys, KIB)
+        reached, go_on = gate(reader, "read_all")
+        hanging = asyncio.create_task(rig.load(keys[:1], KIB))
+        await eventually(reached.is_set)
+        rig.now_s += 6
+        assert await rig.load(keys[1:], KIB) == [False]
+        go_on.set()
+        assert await hanging == [True]
+        assert await rig.load(keys[1:], KIB) == [True]
