@@ -13,8 +13,8 @@ from itertools import groupby, islice
 from typing import NamedTuple, TypeVar, cast
 
 from kvmesh_api.limits import LEASE_S
-from kvmesh_node.core import kinds
 from kvmesh_node.core.chunk import Chunk
+from kvmesh_node.core.kinds import UNANNOUNCED, Kind, new_kind, reused_kind
 from kvmesh_node.core.queue import Queue
 from kvmesh_node.core.reuse import ReuseModel
 
@@ -29,7 +29,7 @@ _Value = TypeVar("_Value")
 class _Cohort(Queue):
     __slots__ = ("kind", "ranked", "tick")
 
-    def __init__(self, kind: int, tick: int) -> None:
+    def __init__(self, kind: Kind, tick: int) -> None:
         super().__init__()
         self.kind = kind
         self.tick = tick
@@ -38,7 +38,7 @@ class _Cohort(Queue):
 
 class _Request(NamedTuple):
     turn: int
-    kind: int
+    kind: Kind
     open_until: float
     """Until it is stored or this time passes, another lookup of it is the same request asking again."""
 
@@ -50,11 +50,11 @@ class Density:
         """Recent requests, by their last key."""
         self._cached = cached
         self._clock = clock
-        self._model = ReuseModel(kinds.KINDS)
+        self._model = ReuseModel()
         self._tick_bytes = max(1, capacity_bytes // TICKS_PER_CAPACITY)
         self._written_bytes = 0
-        self._newest: dict[int, _Cohort] = {}
-        self._ranking: list[tuple[float, int, int, _Cohort]] = []  # A heap.
+        self._newest: dict[Kind, _Cohort] = {}
+        self._ranking: list[tuple[float, int, Kind, _Cohort]] = []  # A heap.
 
     def looked_up(self, keys: Sequence[bytes]) -> None:
         request = self.requests.get(keys[-1]) if keys else None
@@ -68,7 +68,7 @@ class Density:
         self._written_bytes += chunk.size_bytes
         cohort = self.ghosts.pop(chunk.key, None)
         if cohort is None:
-            cohort = self._cohort(kinds.UNANNOUNCED)
+            cohort = self._cohort(UNANNOUNCED)
             self._model.enter(cohort.kind, 1)
         chunk.queue = cohort
         cohort.chunks[chunk] = None
@@ -109,14 +109,7 @@ class Density:
         start = 0
         for old, count in runs:
             end = start + count
-            if old is None:
-                kind = request.kind
-            elif not looking:
-                kind = old.kind
-            elif request.turn and not kinds.is_shared(old.kind):
-                kind = request.kind
-            else:
-                kind = kinds.shared_kind(old.kind)
+            kind = request.kind if old is None else reused_kind(old.kind, request.kind) if looking else old.kind
             self._move(keys[start:end], chunks[start:end], old, self._cohort(kind), used=looking)
             start = end
         self._forget()
@@ -128,7 +121,7 @@ class Density:
             request = earlier._replace(open_until=0.0)
         else:
             turn = earlier.turn + 1 if earlier else 0
-            request = _Request(turn, kinds.own_kind(turn, len(keys) - known), looking * (self._clock() + LEASE_S))
+            request = _Request(turn, new_kind(turn, len(keys) - known), looking * (self._clock() + LEASE_S))
         if looking or earlier or known < len(keys):  # Otherwise it is one step of a store that is under way.
             self.requests[keys[-1]] = request
         return request
@@ -152,7 +145,7 @@ class Density:
                 ghosts[key] = new
         self._rank(new)
 
-    def _cohort(self, kind: int) -> _Cohort:
+    def _cohort(self, kind: Kind) -> _Cohort:
         if kind not in self._newest:
             self._newest[kind] = _Cohort(kind, self._model.tick)
         return self._newest[kind]
@@ -160,8 +153,8 @@ class Density:
     def _rank(self, cohort: _Cohort) -> None:
         if cohort.chunks and not cohort.ranked:
             cohort.ranked = True
-            density = self._model.density(cohort.kind, cohort.tick)
-            heapq.heappush(self._ranking, (density, cohort.tick, cohort.kind, cohort))
+            worth = self._model.worth(cohort.kind, cohort.tick)
+            heapq.heappush(self._ranking, (worth, cohort.tick, cohort.kind, cohort))
 
     def _advance(self) -> None:
         ticks, self._written_bytes = divmod(self._written_bytes, self._tick_bytes)

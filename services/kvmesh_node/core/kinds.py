@@ -1,30 +1,41 @@
-"""Sorts the keys of a request into kinds, by what a node can see. `ReuseModel` learns what each kind is worth.
+"""Sorts keys into kinds, by what a node can see. `ReuseModel` learns what each kind is worth.
 
-A request that goes on from where an earlier one ended is that one's next turn. Any other is a first turn, and
-whatever it has in common with earlier ones is a shared prefix.
+A request that goes on from where an earlier one ended is that one's next turn, and they are one conversation. Any
+other request is a first turn, and whatever it has in common with earlier ones is a shared prefix.
 """
 
 from bisect import bisect_right
+from typing import NamedTuple
 
 _TURNS = (1, 2, 4, 8)
 _NEW_KEYS = (2, 4, 16, 64)
-_SHARES = 6
+_MAX_LEVEL = 5
+_SHARED = len(_NEW_KEYS) + 1
 
-_OWN_KINDS = (len(_TURNS) + 1) * (len(_NEW_KEYS) + 1)
-UNANNOUNCED = _OWN_KINDS + _SHARES
+SHAPE = (_MAX_LEVEL + 1, _SHARED + 1, 2)
+"""How many values each of a kind's features has."""
+
+
+class Kind(NamedTuple):
+    level: int
+    """Grows with a conversation's turns, and with each conversation that branches from a shared prefix."""
+    growth: int
+    """How many keys the conversation's latest request added. A shared prefix has a value of its own."""
+    reused: int
+    """1 if an earlier request had this key too."""
+
+
+UNANNOUNCED = Kind(0, _SHARED, 0)
 """Chunks that came with no lookup or store, such as prefetched ones."""
-KINDS = UNANNOUNCED + 1
 
 
-def own_kind(turn: int, new_keys: int) -> int:
-    """The kind of the keys that belong to one conversation, by its latest request."""
-    return bisect_right(_TURNS, turn) * (len(_NEW_KEYS) + 1) + bisect_right(_NEW_KEYS, new_keys)
+def new_kind(turn: int, new_keys: int) -> Kind:
+    """The kind of the keys that a request adds."""
+    return Kind(bisect_right(_TURNS, turn), bisect_right(_NEW_KEYS, new_keys), 0)
 
 
-def is_shared(kind: int) -> bool:
-    return _OWN_KINDS <= kind < UNANNOUNCED
-
-
-def shared_kind(previous: int) -> int:
-    """The kind of a key that one more conversation has branched from."""
-    return min(previous + 1, UNANNOUNCED - 1) if is_shared(previous) else _OWN_KINDS
+def reused_kind(previous: Kind, added: Kind) -> Kind:
+    """What a key becomes when a request, whose own keys are of the kind `added`, uses it again."""
+    if added.level and previous.growth != _SHARED:
+        return Kind(added.level, added.growth, 1)
+    return Kind(min(previous.level + 1, _MAX_LEVEL), _SHARED, 1)

@@ -17,9 +17,16 @@ class UnlimitedCache:
         self._asked = 0
         self._missed = 0
 
-    def looked_up(self, keys: Sequence[bytes]) -> None:
+    def looked_up(self, keys: Sequence[bytes], hit_chunks: int = 0) -> None:
+        """The first `hit_chunks` did hit, perhaps on a peer, so they count as stored."""
         self._asked += len(keys)
-        self._missed += len(self._sampled(keys) - self._sample) * (self._mask + 1)
+        self._missed += len(self._sampled(keys[hit_chunks:]) - self._sample) * (self._mask + 1)
+        # We learn prefixes whole, so if we know one key we know all before it.
+        for last in reversed(range(hit_chunks)):
+            if not (code := hash(keys[last])) & self._mask:
+                if code not in self._sample:
+                    self.stored(keys[: last + 1])
+                break
 
     def stored(self, keys: Sequence[bytes]) -> None:
         self._sample |= self._sampled(keys)
