@@ -14,6 +14,8 @@ MAX_GROUPS = 64
 MAX_KEYS = 1 << 19  # chunks x shards x groups, in one request
 
 CHUNK_TOKENS = 256
+TICKET_BYTES = 16
+MAX_CALLS = 256  # in one message of a session
 
 LOOKUP_DEADLINE_S = 1.0
 TRANSFER_DEADLINE_S = 5.0

@@ -52,14 +52,20 @@ class Space:
 
     def wants(self, hashes: list[bytes], tenant: bytes, positions: Iterable[int], tail: bool = False) -> list[Want]:
         """Some chunks of a prefix. With `tail`, its last chunk lasts only while somebody claims it."""
-        if len(tenant) != TENANT_BYTES:
-            raise InvalidRequest(f"the tenant tag has {len(tenant)} bytes; it must have {TENANT_BYTES}")
         last = len(hashes) - 1 if tail else -1
-        return [Want(self, i, self.digest + hashes[i], hashes[i - 1] if i else b"", tenant, i == last) for i in positions]
+        return [
+            Want(self, i, self.digest + hashes[i], hashes[i - 1] if i else b"", tenant, i == last) for i in positions
+        ]
 
 
 def keys_in(digest: bytes, hashes: Iterable[bytes]) -> list[bytes]:
     return [digest + one for one in hashes]
+
+
+def check_tenant(tenant: bytes) -> bytes:
+    if len(tenant) != TENANT_BYTES:
+        raise InvalidRequest(f"the tenant tag has {len(tenant)} bytes; it must have {TENANT_BYTES}")
+    return tenant
 
 
 def marked(mask: bytes, count: int) -> list[int]:
@@ -74,12 +80,16 @@ class Catalog:
         self._max_chunk_bytes = max_chunk_bytes
         self._on_learn = on_learn
         self._spaces: dict[bytes, Space] = {}
+        self._by_name: dict[str, list[Space]] = {}
 
     def __iter__(self) -> Iterator[Space]:
         return iter(self._spaces.values())
 
     def get(self, digest: bytes) -> Space | None:
         return self._spaces.get(digest)
+
+    def named(self, model: str) -> list[Space]:
+        return self._by_name.get(model, [])
 
     def of_key(self, key: bytes) -> Space | None:
         return self._spaces.get(key[:NAMESPACE_BYTES])
@@ -101,15 +111,17 @@ class Catalog:
         kept.CopyFrom(namespace)  # A part of a message keeps all of that message in memory.
         chained = needs_whole_prefix(kept.model.groups[kept.group])
         space = self._spaces[digest] = Space(digest, kept, kept.chunk_bytes, chained)
+        self._by_name.setdefault(kept.model.name, []).append(space)
         self._on_learn(kept)
         return space
 
     def layouts(self, name: str, world: int = 0) -> list[Model]:
         """The models that are known under a name. With `world`, only those with that many shards."""
         check_name("model", name, required=True)
-        models = [space.namespace.model for space in self]
-        found = {model_digest(model): model for model in models if model.name == name and world in (0, model.world)}
+        models = [space.namespace.model for space in self.named(name)]
+        found = {model_digest(model): model for model in models if world in (0, model.world)}
         if not found:
+            models = [space.namespace.model for space in self]
             known = sorted({f"{model.name!r} (world size {model.world})" for model in models})
             raise Unavailable(
                 f"no layout is known for model {name!r}{f' with world size {world}' if world else ''}; "
@@ -134,3 +146,7 @@ class Catalog:
         if unused is None:
             raise Unavailable(f"this node already holds {_MAX_SPACES} namespaces; delete a model that is not in use")
         del self._spaces[unused.digest]
+        name = unused.namespace.model.name
+        self._by_name[name].remove(unused)
+        if not self._by_name[name]:
+            del self._by_name[name]

@@ -496,11 +496,14 @@ class HandOff(_message.Message):
     TAIL_TOKENS_FIELD_NUMBER: _builtins.int
     TTL_SECONDS_FIELD_NUMBER: _builtins.int
     SOURCES_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
     ticket: _builtins.bytes
     tail_tokens: _builtins.int
     """If not 0, the last hash names a chunk of only this many tokens, which only this ticket can reach."""
     ttl_seconds: _builtins.float
     """When publishing: how long the KV is kept."""
+    keep: _builtins.bool
+    """When pulling: leave this shard's hand-off in place afterwards."""
     @_builtins.property
     def sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """When pulling: the nodes that it was published on."""
@@ -512,10 +515,11 @@ class HandOff(_message.Message):
         tail_tokens: _builtins.int = ...,
         ttl_seconds: _builtins.float = ...,
         sources: _abc.Iterable[_builtins.str] | None = ...,
+        keep: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sources", b"sources", "tail_tokens", b"tail_tokens", "ticket", b"ticket", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep", b"keep", "sources", b"sources", "tail_tokens", b"tail_tokens", "ticket", b"ticket", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -643,16 +647,13 @@ Global___Grant: _TypeAlias = Grant  # noqa: Y015
 
 @_typing.final
 class Drop(_message.Message):
-    """Ends a hand-off on the nodes that it was published on."""
+    """Ends a hand-off, for all shards, on the nodes that it was published on."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     CACHE_FIELD_NUMBER: _builtins.int
     HAND_OFF_FIELD_NUMBER: _builtins.int
-    OWN_SHARD_FIELD_NUMBER: _builtins.int
     cache: _builtins.int
-    own_shard: _builtins.bool
-    """Only this cache's shard, rather than all."""
     @_builtins.property
     def hand_off(self) -> Global___HandOff: ...
     def __init__(
@@ -660,11 +661,10 @@ class Drop(_message.Message):
         *,
         cache: _builtins.int = ...,
         hand_off: Global___HandOff | None = ...,
-        own_shard: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hand_off", b"hand_off"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "hand_off", b"hand_off", "own_shard", b"own_shard"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "hand_off", b"hand_off"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

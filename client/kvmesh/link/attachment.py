@@ -1,0 +1,165 @@
+"""One session with one node. It is never repaired: once it breaks, every call on it is a miss."""
+
+import itertools
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeAlias
+
+import grpc
+
+from kvmesh.link.companion import Companion
+from kvmesh_api.batches import take_batch
+from kvmesh_api.channels import socket_channel
+from kvmesh_api.limits import PROTOCOL, TRANSFER_DEADLINE_S
+from kvmesh_api.v1 import cache_pb2 as pb
+from kvmesh_api.v1.cache_pb2_grpc import CacheServiceStub
+from kvmesh_ops.mapping import Mapping
+
+log = logging.getLogger("kvmesh")
+
+OnReply: TypeAlias = Callable[[pb.Reply | None], None]
+"""Called exactly once, from any thread: with None if no reply came in time."""
+
+PATIENCE_S = TRANSFER_DEADLINE_S - 0.3
+"""A node that has owed a reply for this long, and sent none, is taken for frozen."""
+
+_FAREWELL_S = 0.5
+_MAX_UNANSWERED = 8192
+_MAX_UNSENT = 1 << 16
+
+
+class Attachment:
+    """`on_news` is given what the node sends unasked, and `on_break` is called once the session has ended."""
+
+    def __init__(
+        self,
+        path: Path,
+        timeout_s: float,
+        on_news: Callable[["Attachment", pb.Reply], None],
+        on_break: Callable[[], None],
+    ) -> None:
+        self.notice = pb.Notice()
+        self.broken = False
+        self._companion = Companion(path, timeout_s)
+        self.hello, self.mappings = self._companion.hello, self._companion.mappings
+        self._on_news, self._on_break = on_news, on_break
+        self._ids = itertools.count(1)
+        self._unanswered: dict[int, tuple[float, float, OnReply]] = {}  # When it was sent, and when it expires.
+        self._owed_since: float | None = None
+        self._unsent: deque[pb.Call] = deque([pb.Call(ping=pb.Ping(protocol=PROTOCOL, token=self.hello.token))])
+        self._doorbell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._copies = 0
+        self._copy_ended = threading.Condition()
+        self._channel = socket_channel(path)
+        self._stream = CacheServiceStub(self._channel).Session(self._outgoing())
+        threading.Thread(target=self._receive, name="kvmesh-replies", daemon=True).start()
+
+    def new_id(self) -> int:
+        return next(self._ids)
+
+    def call(self, call: pb.Call, timeout_s: float, on_reply: OnReply) -> None:
+        """Never blocks. The call gets an id if it has none."""
+        if len(self._unanswered) >= _MAX_UNANSWERED:
+            on_reply(None)
+            return
+        call.id, now = call.id or self.new_id(), time.monotonic()
+        self._unanswered[call.id] = now, now + timeout_s, on_reply
+        self.send(call)
+        if self.broken:
+            self._answer(call.id, None)
+
+    def send(self, call: pb.Call) -> None:
+        if not self.broken:
+            self._unsent.append(call)
+            self._doorbell.put(None)
+
+    def release(self, name: int) -> None:
+        """End the lease or transfer that a call began."""
+        self.send(pb.Call(release=pb.Release(call=name)))
+
+    def expire(self) -> None:
+        """End the calls that are overdue, and the session if the node seems frozen."""
+        now = time.monotonic()
+        for number, (sent_at, expires_at, _) in self._unanswered.copy().items():
+            if expires_at <= now:
+                self._owed_since = min(self._owed_since or sent_at, sent_at)
+                self._answer(number, None)
+        owed_since = self._owed_since
+        if (owed_since and now - owed_since >= PATIENCE_S) or len(self._unsent) > _MAX_UNSENT:
+            self.break_off()
+
+    @contextmanager
+    def arenas(self) -> Iterator[list[Mapping]]:
+        """The mappings, which stay valid and ours until the block ends. Raises OSError once the session is broken."""
+        with self._copy_ended:
+            if self.broken:
+                raise ConnectionError("the node is gone")
+            self._copies += 1
+        try:
+            yield self.mappings
+        finally:
+            with self._copy_ended:
+                self._copies -= 1
+                self._copy_ended.notify_all()
+
+    def break_off(self) -> None:
+        """Start no more calls or copies, and end the calls that are waiting."""
+        with self._copy_ended:
+            if self.broken:
+                return
+            self.broken = True
+        self._doorbell.put(None)
+        self._stream.cancel()
+        for number in self._unanswered.copy():
+            self._answer(number, None)
+        self._on_break()
+
+    def close(self) -> None:
+        """Wait for the copies that have started, and only then let the node use their bytes again."""
+        heard = threading.Event()  # What was sent last, such as the drop of a ticket, should still arrive.
+        self.call(pb.Call(ping=pb.Ping()), _FAREWELL_S, lambda _: heard.set())
+        heard.wait(_FAREWELL_S)
+        self.break_off()
+        with self._copy_ended:
+            self._copy_ended.wait_for(lambda: not self._copies)
+        self._companion.close()
+        self._channel.close()
+
+    def disown(self) -> None:
+        self.broken = True
+        self._companion.disown()
+
+    def _outgoing(self) -> Iterator[pb.Calls]:
+        while not self.broken:
+            if self._unsent:
+                yield pb.Calls(calls=take_batch(self._unsent))
+                with suppress(queue.Empty):
+                    for _ in range(self._doorbell.qsize()):
+                        self._doorbell.get_nowait()
+            else:
+                self._doorbell.get()
+
+    def _receive(self) -> None:
+        try:
+            for replies in self._stream:
+                self._owed_since = None
+                for reply in replies.replies:
+                    if reply.id:
+                        self._answer(reply.id, reply)
+                    else:
+                        self._on_news(self, reply)
+        except grpc.RpcError as error:
+            if not self.broken:
+                log.debug("the session with node %r ended: %s", self.hello.node, error.details())
+        finally:
+            self.break_off()
+
+    def _answer(self, number: int, reply: pb.Reply | None) -> None:
+        if waiting := self._unanswered.pop(number, None):
+            waiting[2](reply)

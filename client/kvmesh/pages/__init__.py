@@ -1,0 +1,1 @@
+"""An engine's registered tensors, and the blocks that a call names in them."""

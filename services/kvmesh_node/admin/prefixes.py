@@ -1,0 +1,48 @@
+"""Turns the prefix that an operator names into the chunks of every shard and layer group."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvmesh_api.hashes import as_tokens, hash_tokens
+from kvmesh_api.keys import check_model
+from kvmesh_api.v1.admin_pb2 import HashedPrefix
+from kvmesh_node.catalog import Want, check_tenant, keys_in
+from kvmesh_node.parts import Parts
+from kvmesh_node.paths.lookups import Shape
+
+
+class Target(NamedTuple):
+    """A prefix in one of a model's layouts."""
+
+    shape: Shape
+    hashes: list[bytes]
+    tenant: bytes
+
+    @property
+    def keys(self) -> list[bytes]:
+        return [key for digest in self.shape.digests for key in keys_in(digest, self.hashes)]
+
+    async def find(self, parts: Parts, lease: object) -> None:
+        """Learn which peers have what this node lacks, and the namespaces that it has never seen."""
+        if absent := {key for key in self.keys if not parts.tiers.has(key)}:
+            await parts.finder.search(self.shape.digests, self.hashes, absent, lease)
+
+    def wants(self, parts: Parts) -> list[list[Want]]:
+        """A list for each namespace that the node knows."""
+        spaces = filter(None, map(parts.tiers.catalog.get, self.shape.digests))
+        return [space.wants(self.hashes, self.tenant, range(len(self.hashes))) for space in spaces]
+
+
+def hashed_target(prefix: HashedPrefix) -> Target:
+    check_model(prefix.model)
+    shape = Shape(prefix.model)
+    return Target(shape, shape.split(prefix.hashes), check_tenant(prefix.tenant))
+
+
+def targets(parts: Parts, model: str, tokens: Sequence[int], salt: str, adapter: str, world: int = 0) -> list[Target]:
+    """One for each layout that is known under the model's name."""
+    ids, found = as_tokens(tokens), []
+    for layout in parts.tiers.catalog.layouts(model, world):
+        prefix = hash_tokens(ids, layout.chunk_tokens, salt=salt, adapter=adapter)
+        found.append(hashed_target(HashedPrefix(model=layout, hashes=prefix.hashes, tenant=prefix.tenant)))
+    return found

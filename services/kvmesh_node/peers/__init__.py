@@ -1,0 +1,1 @@
+"""Other nodes: finding chunks on them, and answering them."""

@@ -1,0 +1,64 @@
+"""A client's companion connection. It carries the arenas, and its end proves that the client's copies have ended."""
+
+import asyncio
+import os
+import select
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+from kvmesh_api.sockets import GOODBYE
+from kvmesh_api.v1.cache_pb2 import Hello
+
+
+class Companion:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._process: int | None = None
+        self._said_goodbye = False
+
+    def greet(self, hello: Hello, arena_fds: Sequence[int]) -> None:
+        socket.send_fds(self._connection, [hello.SerializeToString()], arena_fds)
+
+    def ask_to_leave(self) -> None:
+        """The client closes its side once its copies have finished."""
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+
+    async def closed(self) -> None:
+        with suppress(ConnectionError):
+            while True:
+                await _readable(self._connection.fileno())
+                message, fds, _, _ = socket.recv_fds(self._connection, len(GOODBYE), 1)
+                self._said_goodbye = message == GOODBYE
+                for fd in fds:
+                    self._forget_process()
+                    self._process = fd
+                if not message or self._said_goodbye:
+                    return
+
+    async def copies_ended(self) -> None:
+        """A killed process may close its socket before its GPU has stopped copying, so wait for all of it to end."""
+        if self._process is not None and not self._said_goodbye:
+            await _readable(self._process)
+
+    def close(self) -> None:
+        self._connection.close()
+        self._forget_process()
+
+    def _forget_process(self) -> None:
+        if self._process is not None:
+            os.close(self._process)
+            self._process = None
+
+
+async def _readable(fd: int) -> None:
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    if not poll.poll(0):  # The loop cannot watch what is always ready, such as a plain file.
+        loop.add_reader(fd, ready.set)
+        try:
+            await ready.wait()
+        finally:
+            loop.remove_reader(fd)

@@ -1,0 +1,1 @@
+"""The tiers of a node, working together."""
