@@ -1,0 +1,63 @@
+"""Decides, step by step, which computed blocks the workers save."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+
+from kvmesh.vllm.hand_off import HandOff
+from kvmesh.vllm.messages import Save, Tables
+from kvmesh.vllm.paging import Paging, tables_of
+from kvmesh.vllm.pins import Pins
+from kvmesh.vllm.sequence import Sequence
+
+
+class Saver:
+    def __init__(self, paging: Paging, blocks: KVCacheManager, pins: Pins, counts: Counter[str]) -> None:
+        self._paging = paging
+        self._blocks = blocks
+        self._pins = pins
+        self._counts = counts
+        self._blocks_per_chunk = sum(paging.chunk_tokens // group.block_tokens for group in paging.attention)
+
+    def save(self, sequence: Sequence, computed_tokens: int, destination: str = "", *, last: bool = False) -> None:
+        """Save the new whole chunks. Those that cannot be pinned now wait for a later step, if there is one."""
+        chunk_tokens, start = self._paging.chunk_tokens, sequence.saved_tokens
+        # Drafts, and the placeholders of asynchronous scheduling, are computed before they are known to be tokens.
+        wanted = (min(computed_tokens, sequence.request.num_tokens) - start) // chunk_tokens
+        if wanted <= 0 or not self._paging.attention:
+            return
+        chunks = min(wanted, self._pins.room_for(self._blocks_per_chunk))
+        if chunks:
+            end = sequence.saved_tokens = start + chunks * chunk_tokens
+            tables = tables_of(self._paging.attention, self._block_ids(sequence), start, end)
+            self._pins.add(Save(sequence.hash_to(end).head(end), tables, start, sequence.adapter, destination))
+        if last and chunks < wanted:
+            self._counts["dropped_stores"] += 1
+
+    def save_states(self, sequence: Sequence, offers: Iterable[tuple[int, int, int]], destination: str) -> None:
+        """Save the recurrent states that vLLM offers. A state's place in the block table says nothing of its age."""
+        chunk_tokens = self._paging.chunk_tokens
+        groups = {group.index: group for group in self._paging.groups}
+        states: dict[int, Tables] = {}
+        for index, block, end in offers:
+            if index in groups and end % chunk_tokens == 0:
+                before = end // groups[index].block_tokens - 1
+                states.setdefault(end, {})[groups[index].name] = [*[None] * before, block]
+        for end, tables in states.items():
+            if self._pins.room_for(len(tables)):
+                prefix = sequence.hash_to(end).head(end)
+                self._pins.add(Save(prefix, tables, end - chunk_tokens, sequence.adapter, destination))
+            else:
+                self._counts["dropped_stores"] += 1
+
+    def publish(self, sequence: Sequence, hand_off: HandOff) -> None:
+        """A decoder is waiting, so this goes ahead however much is pinned."""
+        prefix = hand_off.prefix
+        tables = tables_of(self._paging.groups, self._block_ids(sequence), 0, prefix.tokens)
+        self._pins.add(Save(prefix, tables, 0, sequence.adapter, hand_off.destination, hand_off.ticket))
+        sequence.saved_tokens = prefix.chunks * prefix.chunk_tokens
+
+    def _block_ids(self, sequence: Sequence) -> tuple[list[int], ...]:
+        block_ids: tuple[list[int], ...] = self._blocks.get_block_ids(sequence.request.request_id)
+        return block_ids
