@@ -48,7 +48,7 @@ class CpuCopier:
         parts = list(placed(extents))
         moves = [
             (window.gather if to_arena else window.scatter, span)
-            for window in self._windows(layers, mapping.address, blocks.shape[1] if to_arena else 0)
+            for window in self._windows(layers, mapping.address)
             for span in spans(window, blocks, parts, join=True)
         ]
         left_bytes = sum(span.size_bytes for _, span in moves)

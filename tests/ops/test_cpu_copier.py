@@ -28,11 +28,12 @@ def random_arrays(rng, run_bytes, layers, blocks, misalign_bytes):
 
 
 @pytest.mark.parametrize(
-    ("run_bytes", "misalign_bytes"), [(1024, 1), (6144, 64), (32768, 0), (300_000, 16), (4096, 4096)]
+    ("run_bytes", "misalign_bytes"),
+    [(1024, 1), (6144, 64), (32768, 0), (300_000, 16), (4096, 4096), (4096, 256), (100, 1)],
 )
 def test_large_loads_and_stores_run_side_by_side(run_bytes, misalign_bytes):
     rng = np.random.default_rng(run_bytes)
-    per_chunk = max(65536 // run_bytes, 1)
+    per_chunk = max(min(65536 // run_bytes, 64), 1)
     arrays = random_arrays(rng, run_bytes, 5, 12 * per_chunk, misalign_bytes)
     planes = planes_of(arrays, [1] * 5)
     copier = copier_for(planes)

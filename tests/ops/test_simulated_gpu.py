@@ -135,7 +135,7 @@ def test_a_client_loads_what_the_node_put_in_the_gpu_tier(gpu):
     host = Arena.create(MIB)
     first, second = host.views([(8 * PAGE, PAGE), (0, 2 * PAGE)])
     first[:], second[:] = chunk[:PAGE], chunk[PAGE:]
-    (arena,) = gpu_arenas(5 * MIB, MIB)
+    (arena,) = gpu_arenas(5 * MIB)
     assert (arena.device, arena.size_bytes) == (DEVICE, 4 * MIB)
     arena.fill(host, [(8 * PAGE, PAGE), (0, 2 * PAGE)], [(MIB, 2 * PAGE), (0, PAGE)])
     with pytest.raises(ValueError, match="outside"):
@@ -164,4 +164,4 @@ def test_a_client_loads_what_the_node_put_in_the_gpu_tier(gpu):
 def test_a_gpu_tier_that_cannot_be_had_says_what_to_do(gpu, name, advice):
     gpu.failing[name] = CUresult.CUDA_ERROR_OUT_OF_MEMORY
     with pytest.raises(ValueError, match=advice):
-        gpu_arenas(4 * MIB, MIB)
+        gpu_arenas(4 * MIB)
