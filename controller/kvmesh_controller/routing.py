@@ -5,11 +5,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+MAX_ROUTED_CHUNKS = 4096
+"""A request is routed by this many of its leading chunks."""
 PENDING_S = 10.0
 """How long a routed request stands in for the chunks that it will store."""
 
 _MAX_PENDING_CHUNKS = 1 << 17
-_MAX_REQUEST_CHUNKS = 4096
+
 _MAX_ENGINES = 1 << 14
 _HALF_LIFE_S = 10.0
 _DISK_COST, _PEER_COST = 0.1, 0.25
@@ -69,7 +71,7 @@ class Router:
         self._routed[engine] = self._recent_tokens(engine, now) + tokens + _REQUEST_TOKENS, now
         self._routed.move_to_end(engine)
         # The tail goes in first, so that what is left of a prefix is always its head.
-        for one in reversed(chosen.candidate.hashes[:_MAX_REQUEST_CHUNKS]):
+        for one in reversed(chosen.candidate.hashes[:MAX_ROUTED_CHUNKS]):
             self._pending[engine, one] = now
             self._pending.move_to_end((engine, one))
         self._forget(now)

@@ -1,0 +1,144 @@
+"""AdminService for the whole cluster: each call goes to the nodes, and has a result for each."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from google.protobuf.message import Message
+
+from kvmesh_api.errors import InvalidRequest, NotFound, Unavailable
+from kvmesh_api.v1 import admin_pb2 as pb
+from kvmesh_api.v1.admin_pb2_grpc import AdminServiceServicer
+from kvmesh_controller.cluster import Node
+from kvmesh_controller.node_calls import MAX_DEADLINE_S, NodeCalls, Reply
+from kvmesh_controller.prefetch_jobs import Part, PrefetchJobs, prefetch_calls
+from kvmesh_controller.store.contract import Store, cluster_of
+
+_QUICK_DEADLINE_S = 5.0
+_SWITCH_WAIT_S = 2.0
+
+
+class ClusterAdmin(AdminServiceServicer):
+    """The calls that make sense only at one node stay unimplemented."""
+
+    def __init__(self, store: Store, calls: NodeCalls) -> None:
+        self._store, self._calls = store, calls
+        self._jobs = PrefetchJobs()
+
+    async def Status(self, request: pb.StatusRequest, context: Any) -> pb.StatusResponse:
+        replies = await self._ask("Status", self._named(request.nodes), pb.StatusRequest(), context, _QUICK_DEADLINE_S)
+        cluster = cluster_of(self._store)
+        own = pb.ControllerStatus(
+            store=self._store.name,
+            store_reachable=self._store.reachable,
+            nodes=len(cluster.nodes),
+            placements=len(cluster.placement),
+        )
+        return pb.StatusResponse(controller=own, nodes=[status for reply in replies for status in _statuses(reply)])
+
+    async def Clear(self, request: pb.ClearRequest, context: Any) -> pb.ChangeResponse:
+        return _changed(await self._ask("Clear", self._everyone("clear", request.all_nodes), request, context))
+
+    async def Delete(self, request: pb.DeleteRequest, context: Any) -> pb.ChangeResponse:
+        return _changed(await self._ask("Delete", self._everyone("delete", request.all_nodes), request, context))
+
+    async def Pin(self, request: pb.PinRequest, context: Any) -> pb.ChangeResponse:
+        return _changed(await self._ask("Pin", self._named(request.nodes), request, context))
+
+    async def Unpin(self, request: pb.PinRequest, context: Any) -> pb.ChangeResponse:
+        return _changed(await self._ask("Unpin", self._named(request.nodes), request, context))
+
+    async def Prefetch(self, request: pb.PrefetchRequest, context: Any) -> pb.PrefetchResponse:
+        if not (nodes := self._named(request.nodes)):
+            raise Unavailable("the cluster has no nodes to prefetch to")
+        calls = prefetch_calls(cluster_of(self._store), nodes, request)
+        replies = await self._calls.fan_out("Prefetch", calls, _deadline_s(context, _QUICK_DEADLINE_S))
+        if all(reply.error for reply in replies) and (error := replies[0].error):
+            raise error
+        parts = [Part(one.node, one.response.job_id if one.response else "", one.error_text) for one in replies]
+        return pb.PrefetchResponse(
+            job_id=self._jobs.add(parts) if any(part.job_id for part in parts) else "",
+            chunks=max(reply.response.chunks for reply in replies if reply.response),
+            nodes=_results(replies, "chunks"),
+        )
+
+    async def PrefetchStatus(self, request: pb.PrefetchStatusRequest, context: Any) -> pb.PrefetchStatusResponse:
+        parts = self._jobs.parts(request.job_id)
+        calls = [(part.node, pb.PrefetchStatusRequest(job_id=part.job_id)) for part in parts if part.job_id]
+        replies = await self._calls.fan_out("PrefetchStatus", calls, _deadline_s(context, _QUICK_DEADLINE_S))
+        answers = [reply.response for reply in replies if reply.response]
+        states = pb.PrefetchStatusResponse
+        unstarted = [Reply(part.node, error=Unavailable(part.error)) for part in parts if part.error]
+        return pb.PrefetchStatusResponse(
+            state=states.PENDING if any(one.state == states.PENDING for one in answers) else states.COMPLETED,
+            found_keys=sum(one.found_keys for one in answers),
+            total_keys=sum(one.total_keys for one in answers),
+            nodes=_results(replies + unstarted, "found_keys"),
+        )
+
+    async def SwitchRole(self, request: pb.SwitchRoleRequest, context: Any) -> pb.SwitchRoleResponse:
+        cluster = cluster_of(self._store)
+        if not (engines := [engine for engine in cluster.engines.all() if engine.id == request.engine]):
+            raise NotFound(f"the cluster has no engine {request.engine[:200]!r}; `kvmesh status` lists them")
+        previous = engines[0].status.engine.role
+        nodes = self._named({name for engine in engines for name in engine.reports})
+        replies = await self._ask("SwitchRole", nodes, request, context, _QUICK_DEADLINE_S)
+        for reply in replies:
+            if reply.error:
+                raise type(reply.error)(f"node {reply.node.name!r}: {reply.error}")
+        # So that the caller's next Route already follows the switch.
+        role, deadline = replies[0].response.role, time.monotonic() + _SWITCH_WAIT_S
+        while any(engine.status.engine.role != role for engine in engines) and time.monotonic() < deadline:
+            await asyncio.sleep(0.005)
+        return pb.SwitchRoleResponse(previous=previous, role=role)
+
+    async def _ask(
+        self, method: str, nodes: Sequence[Node], request: Message, context: Any, most_s: float = MAX_DEADLINE_S
+    ) -> list[Reply]:
+        return await self._calls.fan_out(method, [(node, request) for node in nodes], _deadline_s(context, most_s))
+
+    def _named(self, names: Iterable[str]) -> list[Node]:
+        """With no names, all."""
+        nodes = cluster_of(self._store).nodes
+        wanted = sorted(set(names) or nodes)
+        if unknown := [name[:200] for name in wanted if name not in nodes]:
+            raise NotFound(f"the cluster has no node {unknown[0]!r}; `kvmesh status` lists them")
+        return [nodes[name] for name in wanted]
+
+    def _everyone(self, verb: str, confirmed: bool) -> list[Node]:
+        if not confirmed:
+            raise InvalidRequest(f"this would {verb} on every node of the cluster; to mean that, give --all-nodes")
+        return self._named(())
+
+
+def _deadline_s(context: Any, most_s: float) -> float:
+    """Less than the caller has, so that one silent node does not cost it the other nodes' results."""
+    remaining_s = context.time_remaining()
+    return most_s if remaining_s is None else min(most_s, 0.8 * remaining_s)
+
+
+def _statuses(reply: Reply) -> Sequence[pb.NodeStatus]:
+    if reply.error:
+        return [pb.NodeStatus(name=reply.node.name, address=reply.node.address, error=reply.error_text)]
+    return list(reply.response.nodes)
+
+
+def _changed(replies: list[Reply]) -> pb.ChangeResponse:
+    """What every node refuses is wrong with the request, and not with the nodes."""
+    if replies and all(reply.refused for reply in replies) and (error := replies[0].error):
+        raise error
+    results = _results(replies, "chunks")
+    return pb.ChangeResponse(chunks=sum(result.chunks for result in results), nodes=results)
+
+
+def _results(replies: list[Reply], count: str) -> list[pb.NodeResult]:
+    """One for each node, however many calls it had."""
+    results = {reply.node.name: pb.NodeResult(node=reply.node.name) for reply in replies}
+    for reply in replies:
+        result = results[reply.node.name]
+        if reply.response:
+            result.chunks += getattr(reply.response, count)
+        errors = [one.error for one in reply.response.nodes] if reply.response else [reply.error_text]
+        result.error = next(filter(None, [result.error, *errors]), "")
+    return [results[name] for name in sorted(results)]

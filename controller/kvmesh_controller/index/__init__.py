@@ -1,0 +1,1 @@
+"""Which nodes hold which chunks, in arrays. No I/O."""

@@ -1,0 +1,1 @@
+"""Where the records of membership and placement are kept: in etcd, or in memory."""
