@@ -13,3 +13,12 @@ STEP_SECONDS = Histogram(
     ["step"],
     buckets=(0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5, 30),
 )
+
+# rate() misses the first count of a series that did not exist before it.
+for _counter, _values in (
+    (REQUESTS, ("2xx", "3xx", "4xx", "5xx")),
+    (ROUTES, ("prefix", "load", "fallback")),
+    (HAND_OFFS, ("ticket", "recomputed")),
+):
+    for _value in _values:
+        _counter.labels(_value)

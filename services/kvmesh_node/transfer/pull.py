@@ -63,7 +63,7 @@ class Pull:
                 request.ucx.CopyFrom(UcxTarget(metadata=metadata, metadata_checksum=digest, extents=extents))
             with self._generation.in_use() if self._generation else contextlib.nullcontext():
                 await self._follow(stub, request)
-            error = Unavailable(f"{self._corrupt} chunks failed their checksums") if self._corrupt else None
+            error = self._corruption()
         except Unavailable as failure:
             error = failure
         finally:
@@ -97,8 +97,13 @@ class Pull:
         self._corrupt += good.count(False)
         metrics.CORRUPT_CHUNKS.inc(good.count(False))
         metrics.RECEIVED_BYTES.labels(self._transport or "tcp").inc(sum(good) * self._chunks[0].size_bytes)
+        if self._settled + len(good) == len(self._chunks):
+            self._answer(self._corruption())  # so that the caller knows the transport before the last chunk is used
         for checksum, ok in zip(checksums, good, strict=True):
             self._settle(checksum if ok else None)
+
+    def _corruption(self) -> Unavailable | None:
+        return Unavailable(f"{self._corrupt} chunks failed their checksums") if self._corrupt else None
 
     def _settle(self, checksum: int | None) -> None:
         """Hand over the next chunk, to which nothing writes any more, or free it."""
