@@ -7,9 +7,9 @@ import subprocess
 from pathlib import Path
 
 import yaml
-from support.waiting import until
 
 from kvmesh_cli.authority import Authority
+from support.waiting import until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 CHART = DEPLOY / "helm/kvmesh"
