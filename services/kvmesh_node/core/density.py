@@ -6,6 +6,7 @@ so the model also learns about uses that come too late for the cache.
 """
 
 import heapq
+import math
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -53,6 +54,7 @@ class Density:
         self._model = ReuseModel()
         self._tick_bytes = max(1, capacity_bytes // TICKS_PER_CAPACITY)
         self._written_bytes = 0
+        self._previous_tick = 0
         self._newest: dict[Kind, _Cohort] = {}
         self._ranking: list[tuple[float, int, Kind, _Cohort]] = []  # A heap.
 
@@ -139,7 +141,8 @@ class Density:
             if chunk:
                 chunk.queue.chunks.pop(chunk, None)
                 chunk.queue = new
-                order[chunk] = None
+                if not chunk.children:  # A parent joins the queue when its last child goes.
+                    order[chunk] = None
             else:
                 ghosts.pop(key, None)
                 ghosts[key] = new
@@ -153,13 +156,16 @@ class Density:
     def _rank(self, cohort: _Cohort) -> None:
         if cohort.chunks and not cohort.ranked:
             cohort.ranked = True
-            worth = self._model.worth(cohort.kind, cohort.tick)
+            # What has only just come goes last: its reader, or the other shards of its prompt, may be on their way.
+            new = cohort.tick >= self._previous_tick
+            worth = math.inf if new else self._model.worth(cohort.kind, cohort.tick)
             heapq.heappush(self._ranking, (worth, cohort.tick, cohort.kind, cohort))
 
     def _advance(self) -> None:
         ticks, self._written_bytes = divmod(self._written_bytes, self._tick_bytes)
         if not ticks:
             return
+        self._previous_tick = self._model.tick
         self._model.advance(ticks)
         self._newest = {}
         cohorts, self._ranking = [entry[-1] for entry in self._ranking], []

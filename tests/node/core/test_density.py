@@ -47,3 +47,14 @@ def test_what_it_remembers_is_bounded():
             store(tier, keys)
     policy = tier.eviction.policy
     assert len(policy.ghosts) <= density.MIN_GHOSTS + 5 and len(policy.requests) <= density.MIN_GHOSTS // 4
+
+
+def test_the_shards_of_a_new_prompt_do_not_evict_each_other():
+    tier = grown_tier(64, "density")
+    for number in range(300):
+        tier.looked_up(popular := prompt(number % 7, 8))
+        store(tier, popular)
+        shards = [prompt((number, rank), 6) for rank in range(2)]
+        for keys in shards:
+            store(tier, keys)
+        assert [len(cached(tier, keys)) for keys in shards] == [6, 6]
