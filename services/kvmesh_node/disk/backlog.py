@@ -67,9 +67,23 @@ class Backlog:
                     self._keys[key] = None
                     self._keys.move_to_end(key, last=False)
                 return None
+        if self._closes_a_loop(chunk.key, parent, batch):
+            return None
         # An orphan helps only together with a peer's prefix, which is not worth a whole chunk of our own.
         place = self._index.reserve(chunk.size_bytes, parent, evict=not orphan)
         if place is None:
             self._tried.add(chunk.key)
             metrics.SKIPPED["no_room"].inc()
         return place
+
+    def _closes_a_loop(self, key: bytes, ancestor: bytes | None, batch: dict[bytes, tuple[Chunk, Place]]) -> bool:
+        """An engine's own hashes may repeat, and chunks that needed each other could never be evicted."""
+        if not self._index.is_needed(key):
+            return ancestor == key
+        while ancestor and ancestor != key:
+            place = self._index.find(ancestor)
+            if place is None and ancestor not in batch:
+                return False
+            link = place.record if place else batch[ancestor][0]
+            ancestor = needed_parent(ancestor, link.parent, link.chained)
+        return ancestor == key

@@ -40,6 +40,9 @@ class Index:
         packed = self.places.get(key)
         return None if packed is None else self._unpack(packed)
 
+    def is_needed(self, key: bytes) -> bool:
+        return self._order.is_needed(key)
+
     def touch(self, keys: Iterable[bytes]) -> None:
         places, touch = self.places, self._order.touch
         for key in keys:

@@ -41,6 +41,9 @@ class EvictionOrder:
                 self.touch(parent)
                 self._queue.move_to_end(parent, last=False)
 
+    def is_needed(self, key: bytes) -> bool:
+        return key in self._children
+
     def victim(self) -> bytes | None:
         while self._queue:
             key = next(iter(self._queue))

@@ -242,3 +242,17 @@ async def test_a_drive_that_hangs_is_given_no_more_reads(tmp_path, gate):
         go_on.set()
         assert await hanging == [True]
         assert await rig.load(keys[1:], KIB) == [True]
+
+
+@pytest.mark.parametrize("length", [1, 2, 3])
+@in_loop
+async def test_hashes_that_form_a_loop_cannot_stay_for_ever(tmp_path, length):
+    keys = keys_of("loop", length)
+    async with opened(tmp_path, capacity_bytes=MIB) as rig:
+        for at, key in enumerate(keys):
+            chunk = rig.host.reserve(key, keys[at - 1][16:], TENANT, 64 * KIB)
+            rig.host.commit(chunk)
+            rig.disk.write_behind(chunk)
+        await rig.store(keys_of("flood", 15), 64 * KIB)
+        assert all(rig.present(keys_of("flood", 15)))
+        assert not any(rig.present(keys))
