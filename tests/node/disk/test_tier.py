@@ -253,6 +253,7 @@ async def test_hashes_that_form_a_loop_cannot_stay_for_ever(tmp_path, length):
             chunk = rig.host.reserve(key, keys[at - 1][16:], TENANT, 64 * KIB)
             rig.host.commit(chunk)
             rig.disk.write_behind(chunk)
+        await rig.settle()
         await rig.store(keys_of("flood", 15), 64 * KIB)
         assert all(rig.present(keys_of("flood", 15)))
         assert not any(rig.present(keys))
