@@ -45,7 +45,9 @@ def main() -> None:
         module = (error.name or "").partition(".")[0]
         for extra, modules in _EXTRAS.items():
             if module in modules.split():
-                _fail(f"this command needs {module}, which is not installed; run: pip install 'kvmesh[{extra}]'")
+                # The demo's extra brings all the others that it needs.
+                wanted = "demo" if sys.argv[1:2] == ["demo"] else extra
+                _fail(f"this command needs {module}, which is not installed; run: pip install 'kvmesh[{wanted}]'")
         raise
     except KeyboardInterrupt:
         sys.exit(130)

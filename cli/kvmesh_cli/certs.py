@@ -22,7 +22,7 @@ def certs(
         typer.Option(metavar="HOST", help="An etcd member's name or IP address; repeat it. Also writes DIR/etcd."),
     ] = None,
 ) -> None:
-    """Issue a CA and certificates, or renew them under the CA in DIR."""
+    """Issue certificates, or renew them under the same CA."""
     is_renewal = (directory / "ca.crt").exists()
     issued = issue_all(directory, days=days, etcd_hosts=etcd_host or ())
     print("Renewed under the existing CA. Running servers need no restart." if is_renewal else "Made a new CA.")

@@ -47,9 +47,10 @@ def delete(
     all_nodes: AllNodes = False,
     as_json: Json = False,
 ) -> None:
-    """Remove a model's, a salt's or a prefix's chunks from every tier.
+    """Remove a model's, a salt's or a prefix's chunks.
 
-    Chunks must match all that is given. A prefix needs --model, and takes with it all that extends it.
+    They leave every tier, if they match all that is given. A prefix needs --model, and takes with it every prompt
+    that shares its first chunk.
     """
     _check_reach(admin, "delete", model, all_nodes)
     sources, ids = (tokens, tokens_file, text, text_file), None

@@ -30,7 +30,7 @@ def print_json(value: object) -> None:
     print(json.dumps(value), flush=True)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> list[str]:
     """Aligned lines, or none if there are no rows. Nothing is cut short or wrapped, so they can be searched."""
     body = [[_cell(value) for value in row] for row in rows]
     if not body:
@@ -45,9 +45,8 @@ def count(number: int, noun: str) -> str:
 
 
 def label(enum: Any, value: int) -> str:
-    """An enum's value as users write it. One from a newer release stays a number."""
-    known = enum.DESCRIPTOR.values_by_number.get(value)
-    return (known.name.lower() if known else str(value)) if value else ""
+    """An enum's value as users write it, or nothing if it is unspecified."""
+    return _name(enum.DESCRIPTOR, value)
 
 
 def fail_for(noun: str, errors: Iterable[tuple[str, str]]) -> None:
@@ -82,10 +81,17 @@ def _plain(field: FieldDescriptor | Any, value: Any) -> Any:
         return plain(value)
     if isinstance(value, bytes):
         return list(value)
+    if field.enum_type and isinstance(value, int):
+        return _name(field.enum_type, value) or None
     if isinstance(value, str | float | int):
-        known = field.enum_type and field.enum_type.values_by_number.get(value)
-        return (known.name.lower() if value else None) if known else value
+        return value
     return dict(value) if hasattr(value, "items") else [_plain(field, item) for item in value]
+
+
+def _name(enum: Any, value: int) -> str:
+    # A value from a newer release stays a number.
+    known = enum.values_by_number.get(value)
+    return (known.name.lower() if known else str(value)) if value else ""
 
 
 def _cell(value: object) -> str:

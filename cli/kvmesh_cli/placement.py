@@ -47,7 +47,7 @@ def route(
     role: Annotated[Literal["prefill", "decode"] | None, typer.Option(help="Only engines that can do this.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Rank the engines for a prompt, best first, and send it nowhere."""
+    """Rank the engines for a prompt, without sending it."""
     require_controller(admin, "route")
     ids = read_prompt(model, tokens, tokens_file, text, text_file, tokenizer)
     response = admin.route(model, ids, salt=salt, role=role)

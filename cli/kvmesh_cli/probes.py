@@ -39,6 +39,6 @@ def _report(verb: str, response: ProbeResponse, start: int, end: int, as_json: b
     source = f" from {label(Tier, response.source)}" if response.source else ""
     amount = f"{count(response.tokens, 'token')} ({format_size(response.size_bytes)})"
     show(response, as_json, [f"{verb} {amount}{source} in {1e3 * response.seconds:.1f} ms."])
-    expected = len(range(start + -start % CHUNK_TOKENS, end - CHUNK_TOKENS + 1, CHUNK_TOKENS)) * CHUNK_TOKENS
+    expected = (end - end % CHUNK_TOKENS) - (start + -start % CHUNK_TOKENS)
     if response.tokens < expected:
         raise NotFound(f"only {response.tokens:,} of the range's {expected:,} tokens were {verb.lower()}")

@@ -1,5 +1,6 @@
 """The flags that name a prefix, and the files behind them."""
 
+import os
 import re
 import sys
 from pathlib import Path
@@ -40,11 +41,26 @@ def read_prompt(
         return parse_tokens(ids, "--tokens")
     if ids_file is not None:
         return parse_tokens(read_text(ids_file), str(ids_file))
-    from kvmesh_gateway.tokenizing import encode_text
-
-    prompt = read_text(text_file) if text_file else text or ""
+    prompt = read_text(text_file) if text_file else _checked_text(text or "", "--text")
     # A tokenizer may give even an empty text a first token, which would then pass for a prefix.
-    return encode_text(tokenizer or model, prompt) if prompt else []
+    return tokenize(prompt, tokenizer or model) if prompt else []
+
+
+def tokenize(text: str, tokenizer: str) -> list[int]:
+    """The ids that an engine gives a completion's prompt."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        from transformers import AutoTokenizer
+    except ModuleNotFoundError:
+        raise InvalidRequest("text needs a tokenizer; run `pip install transformers`, or give token ids") from None
+    try:
+        encoder = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise InvalidRequest(
+            f"the tokenizer {tokenizer!r} cannot be loaded ({reason}); give --tokenizer a directory or a hub name"
+        ) from None
+    return list(encoder.encode(text))
 
 
 def parse_tokens(text: str, source: str) -> list[int]:
@@ -77,7 +93,11 @@ def read_text(path: Path) -> str:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
     if len(text) > _MAX_FILE_CHARACTERS:
         raise InvalidRequest(f"{path} is longer than the limit of {_MAX_FILE_CHARACTERS} characters")
+    return _checked_text(text, str(path))
+
+
+def _checked_text(text: str, source: str) -> str:
     if flaw := re.search("[\0\udc80-\udcff]", text):
         line = text.count("\n", 0, flaw.start()) + 1
-        raise InvalidRequest(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8")
+        raise InvalidRequest(f"{source}, line {line}: this is not UTF-8 text; convert it to UTF-8")
     return text

@@ -57,9 +57,8 @@ def node(
     log_format: Logs = "text",
 ) -> None:
     """Run this machine's cache server."""
-    from kvmesh_node.node import serve
-
     from kvmesh_node.config import NodeConfig
+    from kvmesh_node.node import serve
 
     config = NodeConfig(
         socket=socket or default_socket(),
@@ -102,9 +101,8 @@ def controller(
     log_format: Logs = "text",
 ) -> None:
     """Run a controller, which tracks where chunks lie."""
-    from kvmesh_controller.controller import serve
-
     from kvmesh_controller.config import ControllerConfig
+    from kvmesh_controller.controller import serve
 
     config = ControllerConfig(
         listen=listen, etcd=parse_addresses(etcd), etcd_tls=etcd_tls, etcd_prefix=etcd_prefix, metrics=metrics, tls=tls
@@ -120,7 +118,7 @@ def gateway(
     ] = None,
     prefill_timeout: Annotated[
         float, setting("--prefill-timeout", "SECONDS", "How long to wait for a prefill engine.")
-    ] = 120.0,
+    ] = 120,
     metrics: Metrics = None,
     tls: Tls = None,
     log_format: Logs = "text",

@@ -13,7 +13,7 @@ from kvmesh_api.addresses import parse_addresses
 from kvmesh_api.channels import ANSWERED, check_dialable, network_channel, socket_channel
 from kvmesh_api.errors import InvalidRequest, Unavailable, from_rpc
 from kvmesh_api.limits import MAX_TTL_S, check_name
-from kvmesh_api.sockets import default_socket
+from kvmesh_api.sockets import companion_of, default_socket
 from kvmesh_api.tls import Identity
 from kvmesh_api.v1 import admin_pb2 as pb
 from kvmesh_api.v1 import controller_pb2, model_pb2
@@ -53,7 +53,9 @@ class Admin:
         self.tls = Path(tls) if tls else None
         self.timeout = timeout
         self.targets = [str(self.socket)]
-        if remote:
+        if self.socket:
+            companion_of(self.socket.absolute())  # Refuses a path that no node could have.
+        elif remote:
             self.targets = list(parse_addresses(remote if isinstance(remote, str) else ",".join(remote)))
             check_dialable(self.targets, self.tls)
         self._channels: dict[str, grpc.Channel] = {}
@@ -241,8 +243,9 @@ def _reason(error: grpc.RpcError, timeout_s: float) -> str:
 
 def _prefix(model: str, tokens: "Tokens | None", salt: str | None, adapter: str | None) -> dict[str, Any]:
     names = {"model": model, "salt": salt, "adapter": adapter}
+    names = {what: name for what, name in names.items() if name is not None}
     for what, name in names.items():
-        check_name(what, "" if name is None else name)
+        check_name(what, name)
     if tokens is None:
         return {**names, "tokens": []}
     # NumPy takes longer to import than most admin commands take to run.

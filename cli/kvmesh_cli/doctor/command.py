@@ -24,7 +24,7 @@ _COLORS = {"ok": "green", "warn": "yellow", "fail": "red"}
 def doctor(admin: Admin, as_json: Json = False) -> None:
     """Check a node or a cluster, and say how to fix what fails.
 
-    Run it as an engine's user, in its container, to see what that engine sees.
+    Run it as an engine's user, with its mounts, to see what that engine sees.
     """
     findings = []
     for finding in _examine(admin):

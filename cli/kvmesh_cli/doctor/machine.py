@@ -24,9 +24,9 @@ _RENEW = "run `kvmesh certs DIR` where the CA is, and copy the files over; serve
 
 
 def check_sockets(path: Path) -> Finding:
-    for each in (path, companion_of(path)):
+    for each, kind in ((path, socket.SOCK_STREAM), (companion_of(path), socket.SOCK_SEQPACKET)):
         try:
-            with socket.socket(socket.AF_UNIX) as probe:
+            with socket.socket(socket.AF_UNIX, kind) as probe:
                 probe.settimeout(2)
                 probe.connect(str(each))
         except FileNotFoundError:
