@@ -10,7 +10,7 @@ from kvmesh_ops import virtual_memory
 from kvmesh_ops.crew import Crew
 from kvmesh_ops.mapping import Mapping
 from kvmesh_ops.planes import Planes
-from kvmesh_ops.spans import Int64s, check_copy, placed, spans
+from kvmesh_ops.spans import Int64s, place, spans
 from kvmesh_ops.windows import windows_of
 
 # Waking a thread takes about as long as copying this much.
@@ -43,12 +43,11 @@ class CpuCopier:
     def _copy(self, to_arena: bool, mapping: Mapping, blocks: Int64s, extents: Int64s, layers: range | None) -> None:
         if mapping.on_gpu:
             raise ValueError(f"pages in host memory cannot be copied with the arena on {mapping.device}")
-        layers = check_copy(self._planes, mapping.size_bytes, blocks, extents, layers)
+        blocks, parts = place(self._planes, mapping.size_bytes, blocks, extents)
         arena = virtual_memory.view(mapping.address, [mapping.size_bytes])
-        parts = list(placed(extents))
         moves = [
             (window.gather if to_arena else window.scatter, span)
-            for window in self._windows(layers, mapping.address)
+            for window in self._windows(self._planes.positions(layers), mapping.address)
             for span in spans(window, blocks, parts, join=True)
         ]
         left_bytes = sum(span.size_bytes for _, span in moves)

@@ -51,8 +51,10 @@ class Mapping:
 
     def prepare(self, ready_bytes: int, device: str) -> None:
         """In the background, make the leading `ready_bytes` quick for `device` to copy. Copies need not wait."""
+        if self.on_gpu:
+            return
         with self._lock:
-            if self._closed or self.on_gpu:
+            if self._closed:
                 return
             self._ready_bytes = max(self._ready_bytes, min(ready_bytes, self.size_bytes))
             if device not in ("", "cpu"):

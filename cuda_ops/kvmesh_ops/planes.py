@@ -33,6 +33,14 @@ class Planes:
             raise ValueError(f"block ids run from {ids.min()} to {ids.max()}, but there are {self.blocks} blocks")
         return ids
 
+    def positions(self, layers: range | None) -> range:
+        """Those of `layers` that there are. None stands for all."""
+        if layers is None:
+            return range(len(self.layers))
+        if layers.step != 1 or layers.start < 0:
+            raise ValueError(f"layers is {layers}; give neighbouring positions, counted from 0")
+        return range(len(self.layers))[layers.start : max(layers.stop, 0)]
+
 
 def planes_of(tensors: Sequence[Any], block_axes: Sequence[int]) -> Planes:
     """Takes torch tensors or NumPy arrays, and for each the axis that counts its blocks."""

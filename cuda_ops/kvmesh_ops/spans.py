@@ -45,35 +45,25 @@ class Span(NamedTuple):
         return len(self.addresses) * self.run_bytes
 
 
-def check_copy(planes: Planes, arena_bytes: int, blocks: Int64s, extents: Int64s, layers: range | None) -> range:
-    """Refuse a copy that would stray outside the pages or the arena. Returns the layers to copy."""
-    planes.checked(blocks, lowest=-1)
-    sizes_bytes = [0] * len(blocks)
-    previous_row = 0
+def place(planes: Planes, arena_bytes: int, blocks: Int64s, extents: Int64s) -> tuple[Int64s, list[Placed]]:
+    """The rows of `blocks` that have extents, and the extents by those. Refuses a copy that would stray."""
+    rows: list[int] = []
+    sizes_bytes: list[int] = []
+    parts = []
     for row, offset, length in extents.tolist():
-        if not previous_row <= row < len(blocks):
-            raise ValueError(f"an extent of chunk {row} follows chunk {previous_row}, in a copy of {len(blocks)}")
+        if not (rows[-1] if rows else 0) <= row < len(blocks):
+            raise ValueError(f"an extent of chunk {row} is out of order, in a copy of {len(blocks)} chunks")
         if not 0 <= offset <= offset + length <= arena_bytes:
             raise ValueError(f"{length} bytes at {offset} lie outside an arena of {arena_bytes}")
-        sizes_bytes[row] += length
-        previous_row = row
+        if not rows or row != rows[-1]:
+            rows.append(row)
+            sizes_bytes.append(0)
+        parts.append((len(rows) - 1, sizes_bytes[-1], offset, length))
+        sizes_bytes[-1] += length
     chunk_bytes = planes.block_bytes * blocks.shape[1]
-    if wrong := set(sizes_bytes) - {0, chunk_bytes}:
+    if wrong := set(sizes_bytes) - {chunk_bytes}:
         raise ValueError(f"a chunk's extents hold {wrong.pop()} bytes, but its blocks hold {chunk_bytes}")
-    if layers is None:
-        return range(len(planes.layers))
-    if layers.step != 1 or layers.start < 0:
-        raise ValueError(f"layers is {layers}; give neighbouring positions, counted from 0")
-    return range(len(planes.layers))[layers.start : max(layers.stop, 0)]
-
-
-def placed(extents: Int64s) -> Iterator[Placed]:
-    previous_row = position = 0
-    for row, offset, length in extents.tolist():
-        if row != previous_row:
-            previous_row, position = row, 0
-        yield row, position, offset, length
-        position += length
+    return planes.checked(blocks[rows], lowest=-1), parts
 
 
 def spans(band: Band, blocks: Int64s, parts: Sequence[Placed], *, join: bool) -> Iterator[Span]:

@@ -88,7 +88,7 @@ def test_reversed_arrays_are_copied_by_block_id():
         ([[0]], [[0, -64, 64]], None, "outside an arena"),
         ([[0]], [[0, 0, 128]], None, "its blocks hold 64"),
         ([[0]], [[1, 0, 64]], None, "in a copy of 1"),
-        ([[0], [1]], [[0, 0, 32], [1, 64, 64], [0, 32, 32]], None, "follows chunk 1"),
+        ([[0], [1]], [[0, 0, 32], [1, 64, 64], [0, 32, 32]], None, "out of order"),
         ([[0]], [[0, 0, 64]], range(0, 2, 2), "neighbouring"),
     ],
 )

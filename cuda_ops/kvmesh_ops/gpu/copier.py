@@ -16,7 +16,7 @@ from kvmesh_ops.gpu.streams import GpuMark
 from kvmesh_ops.gpu.tables import Tables, variant_for
 from kvmesh_ops.mapping import Mapping
 from kvmesh_ops.planes import Planes
-from kvmesh_ops.spans import Int64s, Placed, check_copy, placed
+from kvmesh_ops.spans import Int64s, Placed, place
 
 # Neither has been tuned on a GPU; `benchmarks/gpu.py` times the alternatives. An entry costs the copy engines about
 # a microsecond of CPU, and from this size the link takes twice as long to carry it.
@@ -57,13 +57,14 @@ class GpuCopier:
     def _copy(self, lane: Lane, mapping: Mapping, blocks: Int64s, extents: Int64s, layers: range | None) -> None:
         if mapping.on_gpu and mapping.device != self._planes.device:
             raise ValueError(f"pages on {self._planes.device} cannot be copied with the arena on {mapping.device}")
-        layers = check_copy(self._planes, mapping.size_bytes, blocks, extents, layers)
+        blocks, parts = place(self._planes, mapping.size_bytes, blocks, extents)
+        layers = self._planes.positions(layers)
         address = mapping.address
         # A kernel that touches host memory that is not pinned kills the engine's context.
         reach_bytes = mapping.size_bytes if mapping.on_gpu else mapping.pinned_bytes
         direct: list[Placed] = []
         unpinned: list[Placed] = []
-        for row, position, offset, length in placed(extents):
+        for row, position, offset, length in parts:
             (direct if offset + length <= reach_bytes else unpinned).append((row, position, address + offset, length))
         with lane.stream.turn():
             if mapping.on_gpu:
