@@ -70,9 +70,10 @@ class Pages:
             tensor[:, self._leading(self.targets, tokens)] = 0
 
     def verify(self, tokens: int | None = None) -> None:
+        sources, targets = self._leading(self.sources, tokens), self._leading(self.targets, tokens)
         for layer, tensor in enumerate(self.tensors):
-            expected = tensor[:, self._leading(self.sources, tokens)]
-            if not expected.any() or not np.array_equal(tensor[:, self._leading(self.targets, tokens)], expected):
+            expected = tensor.take(sources, BLOCK_AXIS)
+            if not expected[:, 0].any() or not np.array_equal(tensor.take(targets, BLOCK_AXIS), expected):
                 raise AssertionError(f"layer {layer} holds the wrong bytes")
 
     def _leading(self, block_ids: list[int], tokens: int | None) -> NDArray[np.int64]:
@@ -94,6 +95,12 @@ def seconds(call: Callable[[], object]) -> float:
 def median_of(sample: Callable[[], float], rounds: int = 5) -> float:
     """After one more round that is not counted, which warms pages and connections."""
     return statistics.median([sample() for _ in range(rounds + 1)][1:])
+
+
+def medians(sample: Callable[[], dict[str, float]], rounds: int = 5) -> dict[str, float]:
+    """Likewise, for several figures that are taken in each round."""
+    samples = [sample() for _ in range(rounds + 1)][1:]
+    return {name: statistics.median(each[name] for each in samples) for name in samples[0]}
 
 
 def gbps(size_bytes: int, duration_s: float) -> float:
