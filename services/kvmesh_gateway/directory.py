@@ -1,55 +1,64 @@
 """The engines that the gateway knows of. It goes on knowing them while the controllers, or their nodes, are away."""
 
+import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from kvmesh_api.v1.controller_pb2 import RankedEngine
+from kvmesh_api.v1.model_pb2 import PREFILL
 
 _REMEMBER_S = 3600.0
 """An engine drops off the controller's list when its node dies, though it still serves."""
 
 
+@dataclass
+class Fleet:
+    """The engines that serve one model or adapter."""
+
+    listed: list[RankedEngine] = field(default_factory=list)
+    unlisted: list[RankedEngine] = field(default_factory=list)
+    chunk_tokens: int = 0
+    """Divides the chunk size of each."""
+    adapter: str = ""
+    has_prefiller: bool = False
+
+    def add(self, name: str, engine: RankedEngine, listed: bool) -> None:
+        (self.listed if listed else self.unlisted).append(engine)
+        self.chunk_tokens = math.gcd(self.chunk_tokens, engine.status.model.chunk_tokens)
+        self.adapter = engine.status.engine.adapters.get(name, "")
+        self.has_prefiller |= listed and engine.status.engine.role == PREFILL
+
+
 class Directory:
     def __init__(self) -> None:
-        self._engines: dict[str, tuple[RankedEngine, float]] = {}
-        self._listed: dict[str, list[RankedEngine]] = {}
-        self._unlisted: dict[str, list[RankedEngine]] = {}
+        self.fleets: dict[str, Fleet] = {}
+        """By served name."""
+        self._seen: dict[str, tuple[RankedEngine, float]] = {}
 
     def update(self, listing: Iterable[RankedEngine]) -> None:
         now = time.monotonic()
-        listed = {url_of(engine): _copy(engine) for engine in listing if url_of(engine)}
-        unlisted = {
-            url: seen for url, seen in self._engines.items() if url not in listed and seen[1] > now - _REMEMBER_S
-        }
-        self._engines = unlisted | {url: (engine, now) for url, engine in listed.items()}
-        self._listed = _by_name(listed.values())
-        self._unlisted = _by_name(engine for engine, _ in unlisted.values())
+        listed = {url_of(engine): (_copy(engine), now) for engine in listing if url_of(engine)}
+        unlisted = {url: seen for url, seen in self._seen.items() if url not in listed and seen[1] > now - _REMEMBER_S}
+        self._seen = unlisted | listed
+        fleets: defaultdict[str, Fleet] = defaultdict(Fleet)
+        for url, (engine, _) in self._seen.items():
+            for name in (engine.status.model.name, *engine.status.engine.adapters):
+                fleets[name].add(name, engine, url in listed)
+        self.fleets = dict(fleets)
 
     def forget(self, url: str) -> None:
         """An engine that has failed is known from now on only if the controller lists it."""
-        self._engines.pop(url, None)
+        self._seen.pop(url, None)
 
     def names(self) -> list[str]:
         """Of the models and adapters on offer."""
-        return sorted(self._listed or self._unlisted)
-
-    def listed(self, name: str) -> list[RankedEngine]:
-        return self._listed.get(name, [])
-
-    def unlisted(self, name: str) -> list[RankedEngine]:
-        return self._unlisted.get(name, [])
+        return sorted([name for name, fleet in self.fleets.items() if fleet.listed] or self.fleets)
 
 
 def url_of(engine: RankedEngine) -> str:
     return engine.status.engine.url
-
-
-def _by_name(engines: Iterable[RankedEngine]) -> dict[str, list[RankedEngine]]:
-    by_name: dict[str, list[RankedEngine]] = {}
-    for engine in engines:
-        for name in (engine.status.model.name, *engine.status.engine.adapters):
-            by_name.setdefault(name, []).append(engine)
-    return by_name
 
 
 def _copy(engine: RankedEngine) -> RankedEngine:

@@ -70,7 +70,8 @@ class Endpoints:
         return web.json_response({"object": "list", "data": list(map(_describe, self._router.directory.names()))})
 
     async def _model(self, request: web.Request) -> web.Response:
-        return web.json_response(_describe(await self._router.resolve(request.match_info["name"])))
+        name, _ = await self._router.resolve(request.match_info["name"])
+        return web.json_response(_describe(name))
 
 
 def _describe(name: str) -> Json:

@@ -51,8 +51,11 @@ class Prompt:
     def texts(self) -> list[Any]:
         """A completion's prompts, each a string or a list of tokens."""
         prompt = self.body.get("prompt")
-        is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        return prompt if is_batch else [prompt]  # type: ignore[return-value]
+        return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+
+    @property
+    def is_batch(self) -> bool:
+        return not self.chat and len(self.texts) > 1
 
     @property
     def has_media(self) -> bool:

@@ -6,6 +6,7 @@ import aiohttp
 from aiohttp import web
 
 from kvmesh_api.errors import InvalidRequest, Unavailable
+from kvmesh_api.hashes import hash_tokens
 from kvmesh_api.v1.controller_pb2 import RankedEngine, RouteRequest
 from kvmesh_api.v1.model_pb2 import DECODE, PREFILL
 from kvmesh_gateway import metrics
@@ -29,17 +30,21 @@ class Proxy:
     async def complete(self, request: web.Request, data: bytearray) -> web.StreamResponse:
         prompt = Prompt.parse(data, request.path.endswith("/chat/completions"), self._trusted_salt(request))
         headers = for_engine(request.headers, request.remote)
-        model = await self._router.resolve(prompt.model)
-        route = RouteRequest(model=model, salt=prompt.salt, media=prompt.has_media, role=DECODE)
+        model, fleet = await self._router.resolve(prompt.model)
+        route = RouteRequest(model=model, media=prompt.has_media, role=DECODE)
         if not route.media:
-            tokenizer = url_of(self._router.least_loaded(model)[0])
-            route.tokens.extend(await tokens_of(prompt, len(data), self._engines, tokenizer, headers))
-        decoders = await self._router.rank(route)
+            tokenizer = url_of(self._router.lightly_loaded(fleet))
+            tokens = await tokens_of(prompt, len(data), self._engines, tokenizer, headers)
+            prefix = hash_tokens(tokens, fleet.chunk_tokens, salt=prompt.salt, adapter=fleet.adapter)
+            route.hashes, route.chunk_tokens, route.tenant = prefix.hashes, prefix.chunk_tokens, prefix.tenant
+        decoders = await self._router.rank(route, fleet)
         if not decoders:
             raise Unavailable(f"every engine of {model!r} has the prefill role; switch one to decode or both")
         body = prompt.body
-        if self._hands_off(prompt, model, decoders[0]):
-            body = body | await self._prefill(request.path, prompt, route, decoders[0], headers)
+        if (fleet.has_prefiller or decoders[0].status.engine.role == DECODE) and not prompt.is_batch:
+            route.role = PREFILL
+            prefillers = await self._router.rank(route, fleet)
+            body = body | await self._prefill(request.path, prompt, prefillers, decoders[0], headers)
         return await self._first_answer(request, decoders, body, headers)
 
     def _trusted_salt(self, request: web.Request) -> str | None:
@@ -50,18 +55,12 @@ class Proxy:
             raise InvalidRequest(f"the request must have one {name} header, with a value")
         return salts[0]
 
-    def _hands_off(self, prompt: Prompt, model: str, decoder: RankedEngine) -> bool:
-        if not prompt.chat and len(prompt.texts) > 1:
-            return False  # a ticket stands for one prompt
-        return any(_divides_work(prefiller, decoder) for prefiller in self._router.directory.listed(model))
-
     async def _prefill(
-        self, path: str, prompt: Prompt, route: RouteRequest, decoder: RankedEngine, headers: Headers
+        self, path: str, prompt: Prompt, prefillers: list[RankedEngine], decoder: RankedEngine, headers: Headers
     ) -> Json:
         """The fields that let the decoder load the prompt's KV. With none, it computes that itself."""
-        route.role = PREFILL
         body = prompt.for_prefill(decoder.address)
-        for prefiller in await self._router.rank(route):
+        for prefiller in prefillers:
             if not _divides_work(prefiller, decoder) or self._engines.failed_lately(url_of(prefiller)):
                 continue
             try:

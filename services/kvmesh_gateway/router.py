@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import random
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -13,7 +13,7 @@ from kvmesh_api.v1.controller_pb2 import RankedEngine, RouteRequest, RouteRespon
 from kvmesh_api.v1.controller_pb2_grpc import ControllerServiceStub
 from kvmesh_api.v1.model_pb2 import BOTH, ROLE_UNSPECIFIED, Role
 from kvmesh_gateway import metrics
-from kvmesh_gateway.directory import Directory, url_of
+from kvmesh_gateway.directory import Directory, Fleet, url_of
 from kvmesh_gateway.engines import Engines
 
 if TYPE_CHECKING:
@@ -42,44 +42,43 @@ class Router:
             await self._refresh()
             await asyncio.sleep(_REFRESH_S)
 
-    async def resolve(self, model: str) -> str:
-        """The served name that a request stands for. It may give none if there is only one."""
-        if not self._known(model) and not self._away:
+    async def resolve(self, model: str) -> tuple[str, Fleet]:
+        """The served name that a request stands for, and its engines. It may give no name if there is only one."""
+        if not model and len(names := self.directory.names()) == 1:
+            model = names[0]
+        if model not in self.directory.fleets and not self._away:
             await self._refresh()
-        names = self.directory.names()
-        if self._known(model):
-            return model
-        if not model and len(names) == 1:
-            return names[0]
+        if fleet := self.directory.fleets.get(model):
+            return model, fleet
         if not self.has_listed.is_set():
             raise Unavailable("the gateway has not reached a controller yet, so it knows no engine")
         raise NotFound(f"no engine serves the model {model!r}; see /v1/models")
 
-    def least_loaded(self, model: str, role: Role.ValueType = ROLE_UNSPECIFIED) -> list[RankedEngine]:
-        def cost(engine: RankedEngine) -> tuple[bool, int, float]:
-            return self._engines.failed_lately(url_of(engine)), self._engines.load(url_of(engine)), random.random()
+    def lightly_loaded(self, fleet: Fleet) -> RankedEngine:
+        """The best of a few, which is quick in a fleet of any size."""
+        engines = fleet.listed or fleet.unlisted
+        return min(random.sample(engines, min(len(engines), MAX_ATTEMPTS)), key=self._cost)
 
-        listed, unlisted = self.directory.listed(model), self.directory.unlisted(model)
-        return [
-            engine for engines in (listed, unlisted) for engine in sorted(engines, key=cost) if _plays(engine, role)
-        ]
-
-    async def rank(self, request: RouteRequest) -> list[RankedEngine]:
+    async def rank(self, request: RouteRequest, fleet: Fleet) -> list[RankedEngine]:
         """A few engines, best first. The controller counts the request against its own first choice."""
         request.limit = MAX_ATTEMPTS
         with metrics.STEP_SECONDS.labels("route").time():
             response = None if self._away else await self._route(request)
         ranked = [engine for engine in response.engines if url_of(engine)] if response else []
-        metrics.ROUTES.labels("fallback" if not ranked else "prefix" if request.tokens else "load").inc()
-        if len(ranked) < MAX_ATTEMPTS or any(self._engines.failed_lately(url_of(engine)) for engine in ranked):
-            ranked += self.least_loaded(request.model, request.role)
+        metrics.ROUTES.labels("fallback" if not ranked else "prefix" if request.hashes else "load").inc()
+        if len(ranked) < MAX_ATTEMPTS or any(map(self._failed_lately, ranked)):
+            by_load = sorted(fleet.listed, key=self._cost) + sorted(fleet.unlisted, key=self._cost)
+            ranked += [engine for engine in by_load if _plays(engine, request.role)]
         distinct: dict[str, RankedEngine] = {}
-        for engine in sorted(ranked, key=lambda engine: self._engines.failed_lately(url_of(engine))):
+        for engine in sorted(ranked, key=self._failed_lately):
             distinct.setdefault(url_of(engine), engine)
         return list(distinct.values())[:MAX_ATTEMPTS]
 
-    def _known(self, model: str) -> bool:
-        return bool(self.directory.listed(model) or self.directory.unlisted(model))
+    def _failed_lately(self, engine: RankedEngine) -> bool:
+        return self._engines.failed_lately(url_of(engine))
+
+    def _cost(self, engine: RankedEngine) -> tuple[bool, int, float]:
+        return self._failed_lately(engine), self._engines.load(url_of(engine)), random.random()
 
     async def _refresh(self) -> None:
         """Callers share one call, so requests for unknown models cannot flood the controller."""
@@ -99,7 +98,7 @@ class Router:
         try:
             channel = self._controllers.channel()
             if self._stub is None or self._stub[0] is not channel:
-                self._stub = channel, cast("ControllerServiceAsyncStub", ControllerServiceStub(channel))
+                self._stub = channel, ControllerServiceStub(channel)
             response: RouteResponse = await self._stub[1].Route(request, timeout=_DEADLINE_S)
         except grpc.aio.AioRpcError as error:
             about_request = error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT)
@@ -111,4 +110,4 @@ class Router:
 
 
 def _plays(engine: RankedEngine, role: Role.ValueType) -> bool:
-    return not role or engine.status.engine.role in (role, BOTH, ROLE_UNSPECIFIED)
+    return engine.status.engine.role in (role, BOTH, ROLE_UNSPECIFIED)

@@ -7,7 +7,7 @@ flags, its treatment of tools and content parts, and the models that it renders 
 import contextlib
 
 from kvmesh_api.errors import InvalidRequest
-from kvmesh_api.hashes import as_tokens
+from kvmesh_api.hashes import Tokens, as_tokens
 from kvmesh_gateway import metrics
 from kvmesh_gateway.engines import EngineFailed, Engines
 from kvmesh_gateway.headers import Headers
@@ -18,7 +18,7 @@ _SLOWEST_BYTES_PER_S = 200_000
 _CHAT_FIELDS = ("messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message")
 
 
-async def tokens_of(prompt: Prompt, size_bytes: int, engines: Engines, url: str, headers: Headers) -> list[int]:
+async def tokens_of(prompt: Prompt, size_bytes: int, engines: Engines, url: str, headers: Headers) -> Tokens:
     """Empty if they cannot be had. The request then goes by load, and its engine reports any mistake in it."""
     tokens = None if prompt.chat else prompt.texts[0]
     with contextlib.suppress(EngineFailed, InvalidRequest):
@@ -27,7 +27,7 @@ async def tokens_of(prompt: Prompt, size_bytes: int, engines: Engines, url: str,
             with metrics.STEP_SECONDS.labels("tokenize").time():
                 tokens = (await engines.ask(url, "/tokenize", _question(prompt), headers, timeout_s)).get("tokens")
         if isinstance(tokens, list):
-            return as_tokens(tokens).tolist()  # type: ignore[no-any-return]
+            return as_tokens(tokens)
     return []
 
 

@@ -7,9 +7,9 @@ import threading
 
 import pytest
 from aiohttp import web
-from support.waiting import until
 
 from kvmesh_gateway.endpoints import MAX_BODY_BYTES
+from support.waiting import until
 
 PATH = "/v1/completions"
 

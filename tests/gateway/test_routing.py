@@ -73,7 +73,11 @@ def test_requests_go_by_load_while_the_controller_is_away(site, fault):
     finally:
         site.controller.thaw() if fault == "freeze" else site.controller.start()
     before = metric(site.gateway, "kvmesh_gateway_routes_total", by="prefix")
-    until(lambda: site.complete() and metric(site.gateway, "kvmesh_gateway_routes_total", by="prefix") > before)
+    until(
+        lambda: (
+            site.complete("long " * 60) and metric(site.gateway, "kvmesh_gateway_routes_total", by="prefix") > before
+        )
+    )
 
 
 def test_an_engine_serves_on_when_its_node_has_gone(site):

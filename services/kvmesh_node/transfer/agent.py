@@ -18,6 +18,7 @@ import numpy as np
 
 from kvmesh_api.errors import Unavailable
 from kvmesh_node.transfer.limits import STALL_S
+from kvmesh_node.transfer.pacing import unpace_all
 from kvmesh_node.transfer.pieces import Extents
 
 T = TypeVar("T")
@@ -100,6 +101,7 @@ class Agent:
         for tries_left in reversed(range(3)):  # another process may take the port first
             try:
                 self._agent.createBackend("UCX", {"engine_config": f"TCP_PORT_RANGE={_fresh_port()}"})
+                unpace_all()  # the connections that it accepts take after its listener
                 return
             except self._nixl.nixlBackendError:
                 if not tries_left:
@@ -115,6 +117,7 @@ class Agent:
         if name is None:
             name = self._agent.loadRemoteMD(metadata).decode()
             self._remotes[name] = metadata
+            unpace_all()
         self._remotes.move_to_end(name)
         if len(self._remotes) > MAX_REMOTES and (oldest := next(iter(self._remotes))) not in self._queues:
             del self._remotes[oldest]

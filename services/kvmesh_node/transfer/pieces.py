@@ -45,7 +45,7 @@ class Span:
         return self._ends[first:last]
 
     def addresses_at(self, positions: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
-        rows = self._ends.searchsorted(positions, "right")
+        rows: npt.NDArray[np.intp] = self._ends.searchsorted(positions, "right")
         return self._addresses[rows] + positions - self._starts[rows]
 
 

@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 
 _RUN_BYTES = 4 << 20
 """Small chunks travel in runs of about this size, each with one reply."""
-_UCX_LANES = 2
-"""One write travels while the last is acknowledged."""
+_UCX_LANES = 4
+"""Writes travel in order. Those that wait keep the link busy while the first is acknowledged."""
 
 Write = Callable[[int, list[Chunk]], Awaitable[None]]
 """Writes chunks to the receiver, given the first one's position in the fetch."""

@@ -19,6 +19,7 @@ from kvmesh_api.v1.fetch_pb2 import TcpTarget
 from kvmesh_node.core.chunk import Chunk
 from kvmesh_node.transfer import frames
 from kvmesh_node.transfer.limits import MAX_OUTBOUND_CONNECTIONS, STALL_S
+from kvmesh_node.transfer.pacing import unpace
 from kvmesh_ops.arena import Arena
 from kvmesh_serving.streams import ssl_context
 
@@ -109,9 +110,7 @@ class Sender:
         connection = socket.create_connection(split_address(address), STALL_S)
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # BBR paces packets with timers, which here costs more than moving the bytes. Reno is always there.
-            if connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+            unpace(connection)
             if self._tls:
                 connection = ssl_context(self._tls, server=False).wrap_socket(connection)
                 frames.expect_node(connection)
