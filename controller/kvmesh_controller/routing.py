@@ -17,9 +17,9 @@ _HALF_LIFE_S = 10.0
 _DISK_COST, _PEER_COST = 0.1, 0.25
 """Of loading a token, against computing it."""
 _REQUEST_TOKENS = 256
-"""What a request costs even when all of it is cached."""
-_BASE_LOAD = 0.5
-"""Added to every engine's load, as a share of the mean. The higher it is, the more a cached prefix counts."""
+"""The load of a request beyond its tokens, so that short ones are spread too."""
+_LOAD_COST = 0.02
+"""Of a token of an engine's load, against computing one."""
 
 
 class Candidate(NamedTuple):
@@ -45,10 +45,10 @@ class Ranked(NamedTuple):
 
 
 class Router:
-    """Ranks engines by the work that they would have left, times their load.
+    """Ranks engines by the work that they would have left, plus a share of their load.
 
     Load is what an engine says it is running, plus what was lately routed to it, which it may not have seen yet.
-    A product needs no exchange rate between the two, and so no tuning to a model or a machine.
+    In a sum, a cached prefix buys an engine a lead of a dozen requests at most, so a hot prefix spreads.
     """
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -60,10 +60,7 @@ class Router:
         """Best first, for a request of that many tokens. Changes no ranking that follows."""
         now = self._clock()
         self._forget(now)
-        loads = [one.running_tokens + self._recent_tokens(one.engine, now) for one in candidates]
-        base = _BASE_LOAD * sum(loads) / max(len(loads), 1) + _REQUEST_TOKENS
-        ranked = [self._cost(one, tokens, (load + base) / base) for one, load in zip(candidates, loads, strict=True)]
-        return sorted(ranked, key=lambda one: one.cost)
+        return sorted((self._cost(one, tokens, now) for one in candidates), key=lambda one: one.cost)
 
     def routed(self, chosen: Ranked, tokens: int) -> None:
         """Count a request against the engine that it was sent to."""
@@ -76,13 +73,14 @@ class Router:
             self._pending.move_to_end((engine, one))
         self._forget(now)
 
-    def _cost(self, candidate: Candidate, tokens: int, load: float) -> Ranked:
+    def _cost(self, candidate: Candidate, tokens: int, now: float) -> Ranked:
         local = candidate.host_tokens + candidate.disk_tokens
         pending = max(self._pending_chunks(candidate) * candidate.chunk_tokens - local, 0)
         from_peers = max(candidate.peer_tokens - pending, 0)
         to_compute = max(tokens - local - pending - from_peers, 0)
-        work = _REQUEST_TOKENS + to_compute + _DISK_COST * candidate.disk_tokens + _PEER_COST * from_peers
-        return Ranked(candidate, pending, work * load)
+        work = to_compute + _DISK_COST * candidate.disk_tokens + _PEER_COST * from_peers
+        load = candidate.running_tokens + self._recent_tokens(candidate.engine, now)
+        return Ranked(candidate, pending, work + _LOAD_COST * load)
 
     def _pending_chunks(self, candidate: Candidate) -> int:
         engine, hashes = candidate.engine, candidate.hashes

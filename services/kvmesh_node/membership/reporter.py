@@ -61,6 +61,11 @@ class Reporter:
         self._tasks = Tasks()
         self._reporting: asyncio.Task[None] | None = None
 
+    @property
+    def backlog(self) -> int:
+        """Roughly, the keys that have yet to be sent."""
+        return self._journal.backlog
+
     def start(self) -> None:
         self._reporting = self._tasks.spawn(self._keep_reporting())
 
