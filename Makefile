@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):$(KVMESH_DEV_CACHE)/tools/bin
 
 VENV := .venv/.done
 
-.PHONY: setup demo test lint format stubs etcd
+.PHONY: setup demo etcd test test-deploy test-engines test-faults test-gpu test-install soak bench lint format stubs dashboards
 
 setup: $(VENV)
 
@@ -25,6 +25,28 @@ etcd:
 
 test: $(VENV) etcd
 	.venv/bin/pytest -n 2 --dist worksteal
+
+test-deploy: $(VENV) etcd
+	scripts/install_tool.sh grpcurl grpcurl
+	scripts/install_tool.sh helm kubernetes-helm
+	scripts/install_tool.sh kubectl kubernetes-client
+	scripts/install_tool.sh kube-apiserver kubernetes-server
+	scripts/install_tool.sh prometheus prometheus prometheus
+	.venv/bin/pytest tests/deploy
+
+test-install: $(VENV) etcd
+	.venv/bin/pytest tests/install
+
+# No $(VENV): a GPU machine may have its own Python and no network.
+test-gpu:
+	scripts/test_gpu.sh
+
+bench: $(VENV) etcd
+	scripts/install_peers.sh
+	.venv/bin/python -m benchmarks.compare $(SECTIONS)
+
+dashboards: $(VENV)
+	.venv/bin/python deploy/grafana/dashboards.py
 
 lint: $(VENV)
 	.venv/bin/ruff check .

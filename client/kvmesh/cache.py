@@ -94,7 +94,7 @@ class Cache(CacheView):
         # The partial chunk is this ticket's alone, so no earlier store can have covered it.
         whole_tokens = min(whole("skip_tokens", skip_tokens, 0, MAX_TOKENS), prefix.chunks * self.chunk_tokens)
         tables = self._tables(store_table, block_ids, prefix.tokens, whole_tokens)
-        chunks = self._chunks(prefix, tables, ticket)
+        chunks = self._chunks(prefix, tables, tickets.redeem(ticket, prefix))
         chunks.hand_off.ttl_seconds = ttl
         call = pb.Call(store=pb.Store(chunks=chunks, destination=_checked(destination)))
 
@@ -122,7 +122,7 @@ class Cache(CacheView):
         if layers is not None and layers.step != 1:
             raise InvalidRequest(f"layers is {layers!r}; give a range without a step")
         tables = self._tables(load_table, block_ids, prefix.tokens, self._aligned("skip_tokens", skip_tokens))
-        chunks = self._chunks(prefix, tables, ticket)
+        chunks = self._chunks(prefix, tables, tickets.redeem(ticket, prefix))
         chunks.hand_off.keep = keep or layers not in (None, range(count))
         return self._load(chunks, tables, prefix.tokens, skip_tokens, layers)
 
@@ -176,8 +176,8 @@ class Cache(CacheView):
             for name, group in zip(names, self._groups, strict=True)
         ]
 
-    def _chunks(self, prefix: Prefix, tables: _Tables, ticket: str | None = None) -> pb.Chunks:
-        hashes, hand_off = (prefix.hashes, None) if ticket is None else tickets.redeem(ticket, prefix)
+    def _chunks(self, prefix: Prefix, tables: _Tables, redeemed: tuple[bytes, pb.HandOff] | None = None) -> pb.Chunks:
+        hashes, hand_off = redeemed or (prefix.hashes, None)
         wanted = [b"" if table is None else table.wanted.tobytes() for table in tables]
         chunks = pb.Chunks(cache=self.id, hashes=hashes, tenant=prefix.tenant, wanted=wanted, hand_off=hand_off)
         if (attachment := self._keeper.attachment) and attachment.notice.record_slots:

@@ -46,10 +46,13 @@ class Transfer:
         """Call this on the engine's thread, since the copies must follow the work on its current stream."""
         self._attachment, self._first_call.id = attachment, attachment.new_id()
         gpu = next((group for group in self._groups if group.planes.device != "cpu"), None)
-        if gpu:
-            self._run(self._keeper.waits, partial(self._ask_after, gpu.copier.mark()))
-        else:
+        if not gpu:
             self._ask(self._first_call)
+            return
+        try:
+            self._run(self._keeper.waits, partial(self._ask_after, gpu.copier.mark()))
+        except OSError as error:
+            self._fail(error)
 
     def _ask_after(self, mark: Mark) -> None:
         mark.wait()
@@ -94,14 +97,17 @@ class Transfer:
             try:
                 step()
             except Exception as error:
-                if not self._attachment.broken:
-                    log.warning("a copy failed, and counts as a miss: %r", error)
-                self._let_go()
+                self._fail(error)
 
         try:
             pool.submit(guarded)
         except RuntimeError:  # The client is closed, or the process is exiting.
             self._let_go()
+
+    def _fail(self, error: Exception) -> None:
+        if not self._attachment.broken:
+            log.warning("a copy failed, and counts as a miss: %r", error)
+        self._let_go()
 
     def _let_go(self) -> None:
         self._attachment.release(self._first_call.id)

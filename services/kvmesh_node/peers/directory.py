@@ -42,7 +42,8 @@ class Peer:
         self.failures = 0
         self.used_at = time.monotonic()
         self._dialer, self._exchange = Dialer([address], tls, "node"), exchange
-        self._stub: tuple[grpc.aio.Channel, PeerServiceAsyncStub] | None = None
+        self._channel = self._dialer.channel()
+        self._stub = PeerServiceStub(self._channel)
         self._avoided_until = 0.0
         self._transfers = 0
         self._transfer_ended = Signal()
@@ -60,7 +61,7 @@ class Peer:
             error = failure if isinstance(failure, Error) else from_rpc(failure)
             self._failed(error)
             raise error from None
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, grpc.aio.UsageError):
             # Closing a channel cancels its calls, which is not the caller's cancellation.
             if self.closed and not cast("asyncio.Task[object]", asyncio.current_task()).cancelling():
                 raise Unavailable(f"{self.address} was unlinked") from None
@@ -103,9 +104,10 @@ class Peer:
         await self._dialer.close()
 
     def _current_stub(self) -> "PeerServiceAsyncStub":
-        if not self._stub or (not self.closed and self._stub[0] is not self._dialer.channel()):
-            self._stub = self._dialer.channel(), PeerServiceStub(self._dialer.channel())
-        return self._stub[1]
+        """The channel changes when our certificate does."""
+        if not self.closed and (channel := self._dialer.channel()) is not self._channel:
+            self._channel, self._stub = channel, PeerServiceStub(channel)
+        return self._stub
 
     def _failed(self, error: Error) -> None:
         metrics.PEER_FAILURES.inc()

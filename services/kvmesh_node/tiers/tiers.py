@@ -33,8 +33,8 @@ class Tiers:
         segment = _segment_bytes(capacity)
         self._on_change, self._on_learn = on_change, on_learn
         try:
-            self.arena = Arena.create(capacity, near_gpu=bool(config.gpu_bytes))
-            devices = gpu_arenas(config.gpu_bytes, segment) if config.gpu_bytes else []
+            self.arena = Arena.create(capacity, near_gpu=True)
+            devices = gpu_arenas(config.gpu_bytes) if config.gpu_bytes else []
         except (OSError, ValueError) as error:
             raise InvalidRequest(str(error)) from None
         self.host = MemoryTier(
