@@ -54,4 +54,4 @@ def _check_order(tier: "MemoryTier", chunks: set[Chunk]) -> None:
         if not (chunk.children or chunk.holds or chunk.leases):
             assert chunk in chunk.queue.chunks, chunk
             assert not tier.quotas or chunk in tier.quotas.queue(chunk.tenant).chunks, chunk
-    assert dict(children) == dict(tier.eviction.orphans)
+    assert dict(children) == tier.eviction.orphans

@@ -166,7 +166,9 @@ class MemoryTier:
         del self.held[chunk]
         self._linked_holds.pop(chunk, None)
         if chunk.state is CACHED:
-            self.eviction.link(chunk)
+            if chunk.chained and not chunk.linked:
+                self.eviction.link(chunk)
+                self.eviction.break_loop(chunk)
             self.settle(chunk)
         else:
             self._free(chunk)
@@ -233,8 +235,8 @@ class MemoryTier:
         return loosened
 
     def _retire(self, chunk: Chunk, state: State) -> None:
-        chunk.state = state
         self.eviction.unlink(chunk)
+        chunk.state = state
         if chunk.leases:
             for tell in self.on_lease_lost:
                 tell(chunk)

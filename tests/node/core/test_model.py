@@ -27,6 +27,9 @@ class World:
             for tenant in (b"a", b"b"):
                 system, chained = prompt((size, tenant), 2), self.rng.random() < 0.8
                 self.prompts += [(prompt(n, n + 1, system), size, tenant, chained) for n in range(4)]
+        # An engine's own hashes may come in any order, and so make loops.
+        looping = prompt("loop", 3)
+        self.prompts += [(self.rng.choices(looping, k=4), 100, b"a", True) for _ in range(6)]
         self.memory = [None] * PAGES  # The chunk that last wrote each page.
         self.present, self.writes, self.reads, self.spoiled = {}, [], [], set()
         self.leases = {}  # (table, id): [owner, deadline, chunks]

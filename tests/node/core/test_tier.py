@@ -129,3 +129,13 @@ def test_a_transient_chunk_goes_with_its_last_lease():
 def test_an_unknown_policy_is_refused():
     with pytest.raises(InvalidRequest, match="'fifo'; give density or lru"):
         MemoryTier(1 << 20, 1 << 20, "fifo", Clock())
+
+
+@each_policy
+@pytest.mark.parametrize("length", [1, 2, 7])
+def test_hashes_that_form_a_loop_can_still_be_evicted(policy, length):
+    tier, keys = grown_tier(8, policy), prompt("loop", length)
+    for chunk in [reserve(tier, [keys[-1], *keys], position + 1) for position in range(length)]:
+        tier.commit(chunk)
+    tier.check()
+    assert store(tier, prompt("other", 8)) == 8
