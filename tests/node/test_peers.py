@@ -57,7 +57,11 @@ def test_ranks_beside_different_nodes_share_a_hit_and_fetch_only_their_own_shard
 
 
 def test_a_prompt_larger_than_host_memory_streams_through_it(trio, sides, cluster):
-    tiny, pages, tokens = cluster.node(name="tiny", controllers=[trio[0]], host_memory="1MiB"), Pages(3200), prompt(100 * 256)
+    tiny, pages, tokens = (
+        cluster.node(name="tiny", controllers=[trio[0]], host_memory="1MiB"),
+        Pages(3200),
+        prompt(100 * 256),
+    )
     pages.store(pages.register(sides[0].client), tokens)
     with kvmesh.connect(tiny.socket) as client:
         cache = pages.register(client)

@@ -15,7 +15,7 @@ from kvmesh_node.tiers.tiers import MAX_BATCH_CHUNKS, Tiers
 from kvmesh_serving.tasks import Tasks
 
 _STAGING = "staging"
-_MAX_STAGING_CHUNKS = 8 * MAX_BATCH_CHUNKS
+_MAX_STAGING_CHUNKS = 2 * MAX_BATCH_CHUNKS
 
 
 class Load(NamedTuple):

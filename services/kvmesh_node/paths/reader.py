@@ -16,10 +16,12 @@ from kvmesh_node.core.chunk import Chunk
 from kvmesh_node.core.tier import MemoryTier
 from kvmesh_node.paths.loader import Loader
 from kvmesh_node.tiers.gpu import GpuTier
-from kvmesh_node.tiers.tiers import MAX_BATCH_CHUNKS, Tiers
+from kvmesh_node.tiers.tiers import MAX_BATCH_BYTES, MAX_BATCH_CHUNKS, Tiers
 
 BATCH_DEADLINE_S = TRANSFER_DEADLINE_S - 1
 """A node answers within this, so that a client's own deadline passes only if the node is dead or frozen."""
+
+_READ_AHEAD_BYTES = 256 << 20
 
 
 class Claim(NamedTuple):
@@ -56,6 +58,7 @@ class Reader:
         self._wants = deque(wants)
         self._window: deque[Claim] = deque()
         self._window_bytes = 0
+        self._read_ahead_bytes = min(_READ_AHEAD_BYTES, tiers.host.capacity_bytes // 8)
 
     @property
     def finished(self) -> bool:
@@ -104,9 +107,10 @@ class Reader:
         self._window.clear()
 
     def _fill(self) -> None:
-        budget, limit = self._tiers.budget, self._tiers.batch_bytes
+        budget, host = self._tiers.budget, self._tiers.host
         while self._wants and len(self._window) < MAX_BATCH_CHUNKS:
             size = self._wants[0].space.chunk_bytes
+            limit = MAX_BATCH_BYTES if self._wants[0].key in host.chunks else self._read_ahead_bytes
             # Room for two, so that one chunk can load while another is read.
             if (len(self._window) > 1 and self._window_bytes + size > limit) or not budget.take(self._owner, size):
                 return

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from kvmesh_node.catalog import Want
 from kvmesh_node.core.chunk import Chunk
 from kvmesh_node.paths.reader import BATCH_DEADLINE_S, Claim
-from kvmesh_node.tiers.tiers import MAX_BATCH_CHUNKS, Tiers
+from kvmesh_node.tiers.tiers import MAX_BATCH_BYTES, MAX_BATCH_CHUNKS, Tiers
 
 # Room that others' copies hold comes back within this. Past it, we drop the store rather than keep its blocks busy.
 _PATIENCE_S = 0.5
@@ -34,7 +34,8 @@ class Writer:
         deadline = time.monotonic() + BATCH_DEADLINE_S
         self._fill()
         while self._wants and not self.batch:
-            if not await self._tiers.wait_for_room(deadline, _PATIENCE_S):
+            behind_our_own = self._tiers.budget.held_by(self._owner)
+            if not await self._tiers.wait_for_room(deadline, BATCH_DEADLINE_S if behind_our_own else _PATIENCE_S):
                 self.dropped = True
                 break
             self._fill()
@@ -63,7 +64,7 @@ class Writer:
                 skipped.append(want.key)
             else:
                 batch_bytes += want.space.chunk_bytes
-                if (self.batch and batch_bytes > tiers.batch_bytes) or not self._reserve(want):
+                if (self.batch and batch_bytes > MAX_BATCH_BYTES) or not self._reserve(want):
                     break
             self._wants.popleft()
         self._on_cached(skipped)

@@ -21,8 +21,9 @@ from kvmesh_ops.device_arena import gpu_arenas
 
 log = logging.getLogger(__name__)
 
-MAX_BATCH_CHUNKS = 512
-_MAX_BATCH_BYTES = 256 << 20
+# Each batch costs a round trip in which nothing is copied, so they are as large as a copy can be without seeming stuck.
+MAX_BATCH_BYTES = 1 << 30
+MAX_BATCH_CHUNKS = 2048
 
 
 class Tiers:
@@ -51,7 +52,6 @@ class Tiers:
         self.leases = Leases(self.host, time.monotonic, capacity // 2)
         self.pins = Leases(self.host, time.monotonic, capacity // 4)
         self.budget = HoldBudget(owner_bytes=capacity // 4, total_bytes=capacity * 3 // 4)
-        self.batch_bytes = min(_MAX_BATCH_BYTES, capacity // 8)
         self.error = ""
         """Why host memory stopped short of its capacity."""
         self._room = Signal()
