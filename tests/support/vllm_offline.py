@@ -15,7 +15,18 @@ class Calls:
         defaults = {"dtype": "float32", "enforce_eager": True, "max_model_len": 1024, "skip_tokenizer_init": True}
         self._llm = LLM(**defaults | {"kv_cache_memory_bytes": 256 << 20, "served_model_name": "model"} | arguments)
         self._core = self._llm.llm_engine.engine_core.engine_core
+        if "pipeline_parallel_size" in arguments:
+            # An eager CPU engine skips the dummy run in which later stages make their input buffers.
+            self._llm.collective_rpc("execute_dummy_batch")
         self._settle()
+        self._computed_tokens, schedule = 0, self._core.scheduler.schedule
+
+        def counting(*args):
+            output = schedule(*args)
+            self._computed_tokens += output.total_num_scheduled_tokens
+            return output
+
+        self._core.scheduler.schedule = counting
 
     def generate(self, tokens, max_tokens=8, params=None, lora=None):
         sampling = SamplingParams(
@@ -26,13 +37,13 @@ class Calls:
             detokenize=False,
             extra_args={"kv_transfer_params": params},
         )
-        adapter = lora and LoRARequest(*lora)
+        adapter, self._computed_tokens = lora and LoRARequest(*lora), 0
         (result,) = self._llm.generate({"prompt_token_ids": tokens}, sampling, lora_request=adapter, use_tqdm=False)
         self._settle()
         return SimpleNamespace(
             tokens=list(result.outputs[0].token_ids),
             logprob=result.outputs[0].cumulative_logprob,
-            cached_tokens=result.num_cached_tokens,
+            cached_tokens=len(tokens) + max_tokens - 1 - self._computed_tokens,
             params=result.kv_transfer_params,
         )
 

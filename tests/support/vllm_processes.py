@@ -10,9 +10,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
-from support.waiting import until
 
 from support import vllm_models
+from support.nodes import status
+from support.waiting import until
 
 CHECKOUT = Path(__file__).parents[2]
 ENVIRONMENT = SimpleNamespace(**runpy.run_path(str(CHECKOUT / "scripts/vllm_cpu_env.py")))
@@ -101,8 +102,7 @@ class Site:
             server.wait_ready()
             if node.returncode is not None:
                 node.start()
-            with node.admin() as admin:
-                until(lambda: any(engine.ranks for engine in admin.status().nodes[0].engines), 60)
+            until(lambda node=node: any(engine.ranks for engine in status(node).engines), 60)
 
 
 class VllmOffline(_Engine):

@@ -51,8 +51,9 @@ class KVMeshConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
-        """Where the attention backend allows it, a block of all layers is then one run of memory."""
-        return None if vllm_config.device_config.device_type == "cpu" else "BLHNC"
+        """In BLHNC a block of all layers is one run of memory, but vLLM cannot split it to suit a kernel."""
+        may_split = vllm_config.model_config.is_hybrid or vllm_config.cache_config.user_specified_block_size
+        return None if may_split or vllm_config.device_config.device_type == "cpu" else "BLHNC"
 
     def shutdown(self) -> None:
         if side := self._scheduler or self._worker:

@@ -24,9 +24,12 @@ class HandOff:
 
 
 class HandOffs:
-    def __init__(self, paging: Paging, hash_block_tokens: int) -> None:
+    def __init__(self, paging: Paging, client: kvmesh.Client, hash_block_tokens: int) -> None:
         self._paging = paging
+        self._client = client
         self._hash_block_tokens = hash_block_tokens
+        self.nodes: dict[int, str] = {}
+        """The address of each rank's node, where a decoder will look for its shard."""
         self.outgoing: dict[str, HandOff] = {}
         self.incoming: dict[str, HandOff] = {}
         self._pullers: Counter[str] = Counter()  # parallel samples share one ticket
@@ -46,6 +49,12 @@ class HandOffs:
                     return
                 self._stop_before_last_token(request)
             self.outgoing[request.request_id] = HandOff(sequence.hash_to(tokens), destination=_destination(params))
+
+    def issue_ticket(self, hand_off: HandOff, view: kvmesh.CacheView) -> bool:
+        """Not without a node, since the decoder would wait for what nobody can publish."""
+        if self._client.attached:
+            hand_off.ticket = view.ticket(hand_off.prefix, nodes=sorted(set(self.nodes.values()) - {""}))
+        return bool(hand_off.ticket)
 
     def end_incoming(self, request_id: str, view: kvmesh.CacheView) -> None:
         if hand_off := self.incoming.pop(request_id, None):

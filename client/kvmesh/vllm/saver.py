@@ -1,11 +1,13 @@
 """Decides, step by step, which computed blocks the workers save."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.sched.output import SchedulerOutput
 
-from kvmesh.vllm.hand_off import HandOff
+import kvmesh
+from kvmesh.vllm.hand_off import HandOff, HandOffs
 from kvmesh.vllm.messages import Save, Tables
 from kvmesh.vllm.paging import Paging, tables_of
 from kvmesh.vllm.pins import Pins
@@ -13,12 +15,30 @@ from kvmesh.vllm.sequence import Sequence
 
 
 class Saver:
-    def __init__(self, paging: Paging, blocks: KVCacheManager, pins: Pins, counts: Counter[str]) -> None:
+    def __init__(
+        self, paging: Paging, blocks: KVCacheManager, pins: Pins, hand_offs: HandOffs, counts: Counter[str]
+    ) -> None:
         self._paging = paging
         self._blocks = blocks
         self._pins = pins
+        self._hand_offs = hand_offs
         self._counts = counts
         self._blocks_per_chunk = sum(paging.chunk_tokens // group.block_tokens for group in paging.attention)
+
+    def plan(self, output: SchedulerOutput, sequences: Mapping[str, Sequence], view: kvmesh.CacheView) -> None:
+        """The workers start these saves when the step has computed their tokens."""
+        chunk_tokens, outgoing = self._paging.chunk_tokens, self._hand_offs.outgoing
+        for request_id, offers in output.kv_connector_block_state.boundary_state_offloads.items():
+            if sequence := sequences.get(request_id):
+                hand_off = outgoing.get(request_id)
+                self._save_states(sequence, offers, hand_off.destination if hand_off else "")
+        for request_id, scheduled_tokens in output.num_scheduled_tokens.items():
+            if sequence := sequences.get(request_id):
+                computed_tokens = sequence.request.num_computed_tokens + scheduled_tokens
+                if request_id in outgoing:
+                    self._hand_over(sequence, outgoing[request_id], computed_tokens, view)
+                elif computed_tokens - sequence.saved_tokens >= chunk_tokens:
+                    self.save(sequence, computed_tokens)
 
     def save(self, sequence: Sequence, computed_tokens: int, destination: str = "", *, last: bool = False) -> None:
         """Save the new whole chunks. Those that cannot be pinned now wait for a later step, if there is one."""
@@ -35,7 +55,7 @@ class Saver:
         if last and chunks < wanted:
             self._counts["dropped_stores"] += 1
 
-    def save_states(self, sequence: Sequence, offers: Iterable[tuple[int, int, int]], destination: str) -> None:
+    def _save_states(self, sequence: Sequence, offers: Iterable[tuple[int, int, int]], destination: str) -> None:
         """Save the recurrent states that vLLM offers. A state's place in the block table says nothing of its age."""
         chunk_tokens = self._paging.chunk_tokens
         groups = {group.index: group for group in self._paging.groups}
@@ -51,12 +71,20 @@ class Saver:
             else:
                 self._counts["dropped_stores"] += 1
 
-    def publish(self, sequence: Sequence, hand_off: HandOff) -> None:
-        """A decoder is waiting, so this goes ahead however much is pinned."""
+    def _hand_over(self, sequence: Sequence, hand_off: HandOff, computed_tokens: int, view: kvmesh.CacheView) -> None:
+        """Chunks leave as they are computed. The step that ends the prefill publishes the rest, whatever is pinned."""
         prefix = hand_off.prefix
-        tables = tables_of(self._paging.groups, self._block_ids(sequence), 0, prefix.tokens)
-        self._pins.add(Save(prefix, tables, 0, sequence.adapter, hand_off.destination, hand_off.ticket))
-        sequence.saved_tokens = prefix.chunks * prefix.chunk_tokens
+        if computed_tokens < prefix.tokens:
+            self.save(sequence, computed_tokens, hand_off.destination)
+            return
+        # In a later step, a window's first blocks may be gone.
+        in_time = sequence.request.num_computed_tokens <= prefix.tokens
+        if in_time and not hand_off.ticket and self._hand_offs.issue_ticket(hand_off, view):
+            tables = tables_of(self._paging.groups, self._block_ids(sequence), 0, prefix.tokens)
+            self._pins.add(Save(prefix, tables, 0, sequence.adapter, hand_off.destination, hand_off.ticket))
+            sequence.saved_tokens = prefix.chunks * prefix.chunk_tokens
+            self._counts["published_hand_offs"] += 1
+        self.save(sequence, computed_tokens)
 
     def _block_ids(self, sequence: Sequence) -> tuple[list[int], ...]:
         block_ids: tuple[list[int], ...] = self._blocks.get_block_ids(sequence.request.request_id)

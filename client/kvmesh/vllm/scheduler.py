@@ -20,7 +20,7 @@ import kvmesh
 from kvmesh.vllm.adapters import AdapterFiles
 from kvmesh.vllm.allocations import Allocations
 from kvmesh.vllm.epochs import Epochs
-from kvmesh.vllm.hand_off import HandOff, HandOffs
+from kvmesh.vllm.hand_off import HandOffs
 from kvmesh.vllm.hooks import around_calls
 from kvmesh.vllm.messages import Adapter, Introduction, Load, Naming, Step
 from kvmesh.vllm.paging import Paging, tables_of
@@ -42,15 +42,14 @@ class SchedulerSide:
         self._paging = Paging(config, blocks.kv_cache_config, settings.chunk_tokens)
         self._shards = workers[0].shards
         self._epochs = Epochs(config.model_config.served_model_name, workers)
-        self._saver = Saver(self._paging, blocks, self.pins, self.counts)
-        self._hand_offs = HandOffs(self._paging, blocks.block_pool.hash_block_size)
+        self.client = kvmesh.connect(settings.socket, required=False)
+        self._hand_offs = HandOffs(self._paging, self.client, blocks.block_pool.hash_block_size)
+        self._saver = Saver(self._paging, blocks, self.pins, self._hand_offs, self.counts)
         self._adapters = AdapterFiles()
         self._allocations = Allocations()
         self._sequences: dict[str, Sequence] = {}
         self._awaiting_adapter: dict[str, Future[Adapter]] = {}
         self._loads: list[Load] = []
-        self._nodes: dict[int, str] = {}
-        self.client = kvmesh.connect(settings.socket, required=False)
         self._naming = self._epochs.naming
         total_blocks = blocks.block_pool.num_gpu_blocks - 1
         engine = kvmesh.Engine(settings.engine_id, settings.role, settings.engine_url, total_blocks=total_blocks)
@@ -112,7 +111,7 @@ class SchedulerSide:
     def plan(self, output: SchedulerOutput) -> Step:
         step = Step(self._loads, fills_pool=bool(self._loads or output.total_num_scheduled_tokens))
         self._loads = []
-        self._plan_saves(output)
+        self._saver.plan(output, self._sequences, self._view)
         self._allocations.report(output, self._view)
         self._epochs.instruct(step)
         self.pins.instruct(step)
@@ -124,7 +123,7 @@ class SchedulerSide:
                 self._loaded(sequence)
         if report := output.kv_connector_worker_meta:
             self.pins.acknowledge(report.saved)
-            self._nodes |= report.nodes
+            self._hand_offs.nodes |= report.nodes
             self._epochs.hear(report)
             self._follow_naming()
 
@@ -213,33 +212,6 @@ class SchedulerSide:
         sequence.loading_tokens = 0
         sequence.release()
         self._hand_offs.end_incoming(sequence.request.request_id, self._view)
-
-    def _plan_saves(self, output: SchedulerOutput) -> None:
-        chunk_tokens, outgoing = self._paging.chunk_tokens, self._hand_offs.outgoing
-        for request_id, offers in output.kv_connector_block_state.boundary_state_offloads.items():
-            if sequence := self._sequences.get(request_id):
-                hand_off = outgoing.get(request_id)
-                self._saver.save_states(sequence, offers, hand_off.destination if hand_off else "")
-        for request_id, scheduled_tokens in output.num_scheduled_tokens.items():
-            if sequence := self._sequences.get(request_id):
-                computed_tokens = sequence.request.num_computed_tokens + scheduled_tokens
-                if request_id in outgoing:
-                    self._hand_over(sequence, outgoing[request_id], computed_tokens)
-                elif computed_tokens - sequence.saved_tokens >= chunk_tokens:
-                    self._saver.save(sequence, computed_tokens)
-
-    def _hand_over(self, sequence: Sequence, hand_off: HandOff, computed_tokens: int) -> None:
-        """Chunks leave as they are computed. The step that ends the prefill publishes the rest."""
-        if computed_tokens < hand_off.prefix.tokens:
-            self._saver.save(sequence, computed_tokens, hand_off.destination)
-            return
-        if not hand_off.ticket and sequence.request.num_computed_tokens <= hand_off.prefix.tokens:
-            nodes = sorted(set(self._nodes.values()) - {""})
-            hand_off.ticket = self._view.ticket(hand_off.prefix, nodes=nodes) if self.client.attached else ""
-            if hand_off.ticket:
-                self.counts["published_hand_offs"] += 1
-                self._saver.publish(sequence, hand_off)
-        self._saver.save(sequence, computed_tokens)
 
     def _follow_naming(self) -> None:
         """Nothing that was looked up or planned under one identity of the weights is used under the next."""

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from vllm.config import VllmConfig
 
@@ -21,7 +21,7 @@ _ROLES = {"kv_both": "both", "kv_producer": "prefill", "kv_consumer": "decode"}
 
 @dataclass(frozen=True)
 class Settings:
-    role: str
+    role: Literal["both", "prefill", "decode"]
     engine_id: str
     engine_url: str
     socket: str | None = None

@@ -61,7 +61,7 @@ class LiveWeights:
     def _packed_weights(self) -> str:
         """vLLM's CPU kernels may move a layer's weights out of reach. The checkpoint then stands for them."""
         layers = (layer for model in self._models().values() for layer in model.modules())
-        if not any(hasattr(layer, "cpu_linear") and not layer.weight.numel() for layer in layers):
+        if not any(hasattr(layer, "cpu_linear") and not layer.get_parameter("weight").numel() for layer in layers):
             return ""
         if not self._as_loaded:
             raise Uncacheable("its updated weights are packed for the CPU, and cannot be read back")

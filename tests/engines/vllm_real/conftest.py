@@ -4,12 +4,6 @@ from kvmesh_cli.local import LocalCluster
 from support.vllm_processes import Site
 
 
-@pytest.fixture
-def cluster(tmp_path):
-    with LocalCluster(tmp_path / "cluster") as cluster:
-        yield cluster
-
-
 @pytest.fixture(scope="session")
 def _site(tmp_path_factory):
     with LocalCluster(tmp_path_factory.mktemp("site")) as cluster:

@@ -5,12 +5,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.waiting import until
 
+from support.nodes import at_rest, tier
 from support.vllm_processes import MODEL
+from support.waiting import until
 
 pytestmark = pytest.mark.timeout(1200)
 
+BEFORE_EXPIRY_S = 8  # a lease that was forgotten would last 10 s
 QUESTIONS = ["Tell me a long story about them.", "What happened next?", "How did it end?"]
 ANIMALS = ["otters", "camels", "ravens", "wolves", "geese"]
 
@@ -44,11 +46,6 @@ def abandon(server, messages):
         next(iter(stream))
 
 
-def assert_at_rest(node):
-    with node.admin() as admin:
-        until(lambda: not (status := admin.status().nodes[0]).leases and not status.holds, 8)
-
-
 def test_chats_are_answered_as_without_a_cache_through_preemption_aborts_and_a_restart(site):
     server, node = site.servers[0], site.nodes[0]
     node.stop()
@@ -72,9 +69,8 @@ def test_chats_are_answered_as_without_a_cache_through_preemption_aborts_and_a_r
     site.revive()
     messages = uncached[0][:-1]
     assert text(ask(server, messages, cache_salt="after")) == uncached[0][-1]["content"]
-    with node.admin() as admin:
-        until(lambda: admin.status().nodes[0].tiers[0].chunks)
-    assert_at_rest(node)
+    until(lambda: tier(node).chunks)
+    at_rest(node, timeout_s=BEFORE_EXPIRY_S)
 
 
 def hand_off(site, messages, salt):
@@ -90,8 +86,7 @@ def test_a_decoder_answers_as_one_server_would_and_computes_one_prompt_token(sit
     decoded = ask(decoder, messages, 16, cache_salt="s", kv_transfer_params=hand_off(site, messages, "s"))
     assert text(decoded) == text(alone)
     assert (loaded(), computed()) == (decoded.usage.prompt_tokens - 1, 1)
-    for node in site.nodes:
-        assert_at_rest(node)
+    at_rest(*site.nodes, timeout_s=BEFORE_EXPIRY_S)
 
 
 def test_the_answer_is_right_when_the_prefill_side_is_killed_midway(site):
@@ -101,10 +96,10 @@ def test_the_answer_is_right_when_the_prefill_side_is_killed_midway(site):
     params = ask(
         prefill, ticketed, 1, cache_salt=salt, kv_transfer_params={"do_remote_decode": True}
     ).kv_transfer_params
-    with site.nodes[1].admin() as admin, ThreadPoolExecutor(1) as user:
-        chunks = admin.status().nodes[0].tiers[0].chunks
+    with ThreadPoolExecutor(1) as user:
+        chunks = tier(site.nodes[1]).chunks
         prefilling = user.submit(hand_off, site, cut_short, salt)
-        until(lambda: admin.status().nodes[0].tiers[0].chunks > chunks, 120)
+        until(lambda: tier(site.nodes[1]).chunks > chunks, 120)
         prefill.kill()
         site.nodes[0].kill()
         assert prefilling.exception() is not None
@@ -116,4 +111,4 @@ def test_the_answer_is_right_when_the_prefill_side_is_killed_midway(site):
     assert retried.usage.prompt_tokens_details.cached_tokens >= 256
     assert text(retried) == text(ask(decoder, cut_short, 8, cache_salt=secrets.token_hex()))
     assert failed() == 1
-    assert_at_rest(site.nodes[1])
+    at_rest(site.nodes[1])

@@ -5,9 +5,9 @@ import os
 import sys
 
 import pytest
-from support.waiting import until
 
 from kvmesh_cli.local import LocalCluster
+from support.nodes import at_rest
 from support.vllm_processes import ENVIRONMENT
 
 sys.path.append(str(ENVIRONMENT.PACKAGES))
@@ -48,9 +48,7 @@ def start(nodes):
     try:
         for node in nodes:
             node.thaw()
-            with node.admin() as admin:
-                # Sooner than a forgotten lease would expire.
-                until(lambda: not (status := admin.status().nodes[0]).leases and not status.holds, 8)
+            at_rest(node, timeout_s=8)  # sooner than a forgotten lease would expire
     finally:
         for engine in engines:
             engine.close()

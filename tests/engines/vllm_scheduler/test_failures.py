@@ -1,13 +1,15 @@
 """Whatever happens to the cache, requests are answered from right KV, and every block comes back."""
 
 import random
+import threading
 import time
 
 import pytest
-from support.waiting import until
 from vllm.v1.request import RequestStatus
 
+from support.nodes import at_rest
 from support.vllm_specs import FULL, MAMBA, WINDOW, prompt
+from support.waiting import until
 
 MODELS = pytest.mark.parametrize("layers", [FULL, WINDOW, MAMBA], ids=["full", "window", "mamba"])
 
@@ -77,6 +79,19 @@ def test_a_preempted_request_loads_the_tokens_that_it_had_generated(start):
     assert (request.num_preemptions, engine.counts["loaded_tokens"]) == (1, 256)
 
 
+@pytest.mark.parametrize(
+    ("layers", "blocks"), [(FULL, 140), (WINDOW, 220), (MAMBA, 45)], ids=["full", "window", "mamba"]
+)
+def test_a_slow_save_keeps_its_blocks_after_its_request_has_finished(start, node, layers, blocks):
+    tokens, engine, no_lookup = prompt(300), start(layers, blocks=blocks), {"prompt_logprobs": 1}
+    node.freeze()
+    threading.Timer(1.5, node.thaw).start()
+    for one in (tokens, *(prompt(250) for _ in range(30))):  # enough to overwrite every free block
+        engine.step_until(engine.add(one, 1, sampling=no_lookup).is_finished)
+    engine.drain()
+    assert start(layers).reused(tokens) == 256
+
+
 def test_the_engine_serves_without_a_node_and_attaches_when_one_appears(start, cluster):
     tokens, late = prompt(300), cluster.node()
     late.stop()
@@ -105,7 +120,7 @@ def test_a_frozen_node_never_blocks_a_step_nor_pins_more_than_half_the_pool(star
     [
         (FULL, {"blocks": 135}),
         (FULL, {"blocks": 135, "asynchronous": True, "drafter": "ngram", "tp": 2}),
-        (WINDOW, {"blocks": 190, "asynchronous": True, "pp": 2}),
+        (WINDOW, {"blocks": 170, "asynchronous": True, "pp": 2, "step_tokens": 128}),
         (MAMBA, {"blocks": 45}),
     ],
 )
@@ -132,5 +147,4 @@ def test_chats_survive_preemption_aborts_and_a_restart(start, cluster, layers, o
     }
     assert sum(request.num_preemptions for request in requests)
     assert engine.counts["loaded_tokens"]
-    with own.admin() as admin:
-        until(lambda: not (status := admin.status().nodes[0]).leases and not status.holds, 8)
+    at_rest(own, timeout_s=8)

@@ -1,9 +1,12 @@
 """Prefill on one engine and decode on another, beside another node."""
 
-import pytest
-from support.waiting import until
+from types import SimpleNamespace
 
+import pytest
+
+from support.nodes import at_rest, status
 from support.vllm_specs import FULL, LOCAL, MAMBA, MLA, WINDOW, prompt
+from support.waiting import until
 
 PREFILL = {"do_remote_decode": True}
 MODELS = {
@@ -17,8 +20,7 @@ MODELS = {
 
 
 def received_bytes(node):
-    with node.admin() as admin:
-        return sum(peer.received_bytes for peer in admin.status().nodes[0].peers)
+    return sum(peer.received_bytes for peer in status(node).peers)
 
 
 @pytest.mark.parametrize(("layers", "options"), MODELS.values(), ids=MODELS)
@@ -85,11 +87,15 @@ def test_a_bad_destination_fails_no_request(start, nodes, destination):
     assert start(beside=nodes[1]).reused(tokens, params=response) == 599
 
 
+def test_a_prefill_engine_with_no_node_gives_no_ticket(start, tmp_path):
+    engine = start(beside=SimpleNamespace(socket=tmp_path / "none"), attached=False)
+    assert engine.run(prompt(300), 1, PREFILL).response_params is None
+
+
 def test_an_expired_ticket_leaves_its_whole_chunks(start, node):
     tokens = prompt(600)
     response = start(settings={"hand_off_ttl": 0.01}).run(tokens, 1, PREFILL).response_params
-    with node.admin() as admin:
-        until(lambda: not admin.status().nodes[0].leases)
+    at_rest(node)
     assert start().reused(tokens, params=response) == 512
 
 

@@ -118,7 +118,7 @@ def test_a_request_that_cannot_be_keyed_runs_uncached_and_says_so_once(start, lo
 @pytest.mark.parametrize(
     ("layers", "reason"),
     [
-        ([attention(specs.SinkFullAttentionSpec, sink_len=16)], "unknown kind SinkFullAttentionSpec"),
+        ([attention(specs.RSWASpec, rswa_window=512)], "unknown kind RSWASpec"),
         ([attention(non_causal=True)], "not causal"),
         ([state("none"), attention(block_size=64)], "--mamba-cache-mode align"),
     ],

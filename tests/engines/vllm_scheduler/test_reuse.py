@@ -1,11 +1,12 @@
 """What one engine computed, another loads. The rig's forward pass checks every byte."""
 
 import pytest
-from support.waiting import until
 from vllm.v1.kv_cache_interface import KVCacheLayout
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from support.nodes import status
 from support.vllm_specs import FP8, FULL, LOCAL, MAMBA, MLA, MLA_WITH_INDEXER, WINDOW, prompt
+from support.waiting import until
 
 MODELS = {
     "full": (FULL, {}, 768),
@@ -111,16 +112,15 @@ def test_prompt_logprobs_compute_everything_and_still_save(start):
 def test_the_node_learns_the_engines_load(start, node):
     engine = start(settings={"engine_id": "loaded", "role": "decode", "engine_url": "http://127.0.0.1:1"})
 
-    def status():
-        with node.admin() as admin:
-            return next((one for one in admin.status().nodes[0].engines if one.engine.id == "loaded"), None)
+    def seen():
+        return next((one for one in status(node).engines if one.engine.id == "loaded"), None)
 
     def load():
-        return (one := status()) and (one.requests, one.tokens, one.used_blocks)
+        return (one := seen()) and (one.requests, one.tokens, one.used_blocks)
 
     requests = [engine.add(prompt(length), 100) for length in (40, 100)]
     engine.step_until(lambda: all(request.num_output_tokens for request in requests))
     until(lambda: load() == (2, 140, 3 + 7))
-    assert (status().engine.url, status().engine.total_blocks) == ("http://127.0.0.1:1", 255)
+    assert (seen().engine.url, seen().engine.total_blocks) == ("http://127.0.0.1:1", 255)
     engine.drain()
     until(lambda: load() == (0, 0, 0))

@@ -3,9 +3,10 @@
 import threading
 
 import pytest
-from support.waiting import until
 
+from support.nodes import status
 from support.vllm_specs import prompt
+from support.waiting import until
 
 
 def update(engine, weight):
@@ -131,8 +132,7 @@ def test_sleep_unregisters_and_waking_hits_again(start, node):
     (worker,) = engine.workers
 
     def registered():
-        with node.admin() as admin:
-            return any(one.ranks for one in admin.status().nodes[0].engines if one.engine.id == "sleeper")
+        return any(one.ranks for one in status(node).engines if one.engine.id == "sleeper")
 
     engine.run(tokens)
     assert registered()
