@@ -17,6 +17,7 @@ _MEAN_LOAD = 5
 _FIRST_BUCKETS = 256
 _SPLIT_BUCKETS = 32
 _SCAN_BUCKETS = 4096
+_SCAN_SPILLED = 256
 _FIND_IDS = 1 << 14
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
@@ -70,11 +71,13 @@ class Table:
             self._ids[slots] = self._values[slots] = 0
             self._count -= len(slots)
             start = end
-            if start < self._buckets * _SLOTS:
-                yield
-        spilled = np.fromiter(self._spilled, np.uint64, len(self._spilled))
-        doomed = spilled[unwanted.take(np.fromiter(self._spilled.values(), np.uint32, len(spilled)), mode="clip")]
-        self.update(doomed, np.zeros_like)
+            yield
+        # This also gives the spilled ids that stay another try at a slot.
+        spilled = list(self._spilled)
+        for start in range(0, len(spilled), _SCAN_SPILLED):
+            ids = np.array(spilled[start : start + _SCAN_SPILLED], np.uint64)
+            self.update(ids, lambda old: old * ~unwanted.take(old, mode="clip"))
+            yield
 
     def _buckets_of(self, ids: Ids) -> _Positions:
         buckets = ((ids * _MIX) >> np.uint64(32)).view(np.intp) & (2 * self._round - 1)
