@@ -13,6 +13,7 @@ example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "paged_eng
 
 @pytest.fixture(scope="module")
 def nodes():
+    torch.set_num_threads(1)  # on a busy machine, more threads spin and take ten times as long
     with LocalCluster() as cluster:
         controller = cluster.controller()
         yield [cluster.node(controllers=[controller]) for _ in range(2)]
