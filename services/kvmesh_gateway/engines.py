@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 import aiohttp
 from yarl import URL
 
-from kvmesh_api.errors import Unavailable
+from kvmesh_api.errors import InvalidRequest, Unavailable
 from kvmesh_gateway import metrics
 from kvmesh_gateway.headers import Headers
 from kvmesh_gateway.prompt import Json
@@ -55,7 +55,10 @@ class Engines:
         self, url: str, path: str, body: Json, headers: Headers, timeout_s: float | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving before the response's end closes the connection, and so cancels the request in the engine."""
-        data = json.dumps(body, separators=(",", ":")).encode()
+        try:
+            data = json.dumps(body, separators=(",", ":")).encode()
+        except RecursionError:
+            raise InvalidRequest("the body is nested too deeply") from None
         try:
             async with (
                 self._watched(url, timeout_s),

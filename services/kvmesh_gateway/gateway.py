@@ -6,6 +6,7 @@ import logging
 import re
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from kvmesh_api.addresses import join_address, split_address
 from kvmesh_api.channels import Dialer
@@ -39,6 +40,7 @@ async def serve(config: GatewayConfig, stop: asyncio.Event) -> None:
         router = Router(controllers, engines)
         tasks.spawn(router.follow())
         application = Endpoints(Proxy(config, router, engines), router).application()
+        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
         runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=_DRAIN_S)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -57,6 +59,11 @@ def _check(config: GatewayConfig) -> None:
         raise InvalidRequest(f"--salt-header is {config.salt_header!r}; give a header's name, such as X-Tenant")
     if not 0 < config.prefill_timeout_s < float("inf"):
         raise InvalidRequest(f"--prefill-timeout is {config.prefill_timeout_s}; give a positive number of seconds")
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a malformed request with its bytes, which may hold a key or a salt. Its sender gets a 400."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 async def _listen(runner: web.AppRunner, address: str) -> None:

@@ -173,3 +173,17 @@ def test_a_mistake_that_the_gateway_need_not_judge_is_left_to_the_engine(site):
         assert site.send(PATH, {"prompt": prompt}).status == 422
     for messages in ([], [{"role": "user", "content": [5, {"type": []}]}]):
         assert site.send("/v1/chat/completions", {"messages": messages, "chat_template_kwargs": 5}).status == 422
+
+
+def test_odd_headers_encodings_and_nesting_never_crash_it(site):
+    site.start_engines("both")
+    body = json.dumps({"model": site.model, "prompt": "hello"}).encode()
+    assert site.send(PATH, gzip.compress(body), {"Content-Encoding": "gzip"}).status == 200
+    assert site.send(PATH, body, {"Content-Encoding": "gzip"}).status == 400
+    assert site.send(PATH, b"\xef\xbb\xbf" + body, {"X-Name": "caf\xe9"}).status == 200
+    assert site.send(PATH, body, {"Authorization": "secret\0"}).status == 400
+    assert "secret" not in site.gateway.output()
+    for depth in range(940, 1000):
+        nested = body[:-1] + b', "x": ' + b"[" * depth + b"]" * depth + b"}"
+        response = site.send(PATH, nested)
+        assert response.status == 400 or "X-KVMesh-Engine" in response.headers

@@ -60,6 +60,7 @@ def gateway(site, engines):
     assert gateway.stop() == 0
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the completions endpoint
 def test_a_chat_goes_to_the_server_that_has_its_prefix(site, admin, engines, gateway):
     salt, chats = secrets.token_hex(8), [story("otters"), story("camels")]
     assert [model.id for model in gateway.openai.models.list()] == [MODEL]
@@ -91,9 +92,10 @@ def test_prefill_and_decode_give_one_servers_answer_even_if_the_prefill_dies(sit
     admin.switch_role(engines[1], "decode")
     try:
         until(lambda: [one.status.engine.id for one in admin.route(MODEL, role="prefill").engines] == engines[:1])
+        computed = site.servers[1].growth("vllm:prompt_tokens_by_source_total", "local_compute")
         answer, engine = ask(gateway.openai, chat, secrets.token_hex(8))
         assert (engine, text(answer)) == (engines[1], expected)
-        assert cached(answer) == answer.usage.prompt_tokens - 1
+        assert until(computed) == 1
 
         with ThreadPoolExecutor(1) as caller:
             received = metric(site.nodes[1], "kvmesh_transfer_received_bytes_total")

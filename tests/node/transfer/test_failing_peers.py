@@ -164,3 +164,16 @@ def test_another_chunk_with_its_own_checksum_is_a_miss(holder, receiver):
     with Relay(swaps) as relay:
         assert receiver.fetch(relay.address, tokens).result().chunks == 0
     assert receiver.load(tokens) == 0
+
+
+def test_a_forced_unlink_ends_a_fetch_and_frees_its_space(holder, receiver):
+    held = Held()
+    with Relay(held) as relay, receiver.node.admin() as admin:
+        fetch = receiver.fetch(relay.address, holder.store())
+        request = held.requests.get(timeout=20)
+        admin.unlink([relay.address], force=True)
+        assert fetch.result().chunks == 0
+        receiver.wait_at_rest()
+        held.over.set()
+    with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+        list(holder.peer.Fetch(request))

@@ -2,10 +2,12 @@ import shutil
 import socket
 import ssl
 
+import grpc
 import psutil
 import pytest
 
 from kvmesh_api.addresses import split_address
+from kvmesh_api.v1.fetch_pb2 import FetchRequest, TcpTarget
 from kvmesh_cli.certs import issue_all
 from kvmesh_cli.local import LocalCluster
 from kvmesh_node.transfer import frames
@@ -80,5 +82,14 @@ def test_under_tls_the_data_port_is_for_nodes_alone(tmp_path):
         with socket.create_connection(data_port, 20) as plain:
             plain.sendall(frames.HEADER.pack(bytes(16), 0, 1))
             assert is_closed(plain) or frames.GREETING[1:] not in plain.recv(100)
+
+        with socket.create_server(("127.0.0.1", 0)) as impostor:
+            impostor.settimeout(20)
+            target = TcpTarget(address=f"127.0.0.1:{impostor.getsockname()[1]}", token=bytes(16))
+            push = holder.peer.Fetch(FetchRequest(tcp=target))
+            as_gateway = ssl_context(tmp_path / "ours/gateway", server=True)
+            with as_gateway.wrap_socket(impostor.accept()[0], server_side=True):
+                error = pytest.raises(grpc.RpcError, list, push)
+            assert "not a node's" in error.value.details()
         holder.client.close()
         receiver.client.close()
