@@ -45,8 +45,9 @@ class Span:
         return self._ends[first:last]
 
     def addresses_at(self, positions: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
-        rows: npt.NDArray[np.intp] = self._ends.searchsorted(positions, "right")
-        return self._addresses[rows] + positions - self._starts[rows]
+        rows = self._ends.searchsorted(positions, "right")
+        addresses: npt.NDArray[np.int64] = self._addresses[rows] + positions - self._starts[rows]
+        return addresses
 
 
 def pair(source: Span, target: Span, start: int) -> list[tuple[Extents, Extents]]:

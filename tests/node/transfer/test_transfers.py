@@ -87,9 +87,8 @@ def test_under_tls_the_data_port_is_for_nodes_alone(tmp_path):
             impostor.settimeout(20)
             target = TcpTarget(address=f"127.0.0.1:{impostor.getsockname()[1]}", token=bytes(16))
             push = holder.peer.Fetch(FetchRequest(tcp=target))
-            as_gateway = ssl_context(tmp_path / "ours/gateway", server=True)
-            with as_gateway.wrap_socket(impostor.accept()[0], server_side=True):
-                error = pytest.raises(grpc.RpcError, list, push)
-            assert "not a node's" in error.value.details()
+            accepted = ssl_context(tmp_path / "ours/gateway", server=True).wrap_socket(impostor.accept()[0], True)
+            with accepted, pytest.raises(grpc.RpcError, match="not a node's"):
+                list(push)
         holder.client.close()
         receiver.client.close()
