@@ -1,6 +1,7 @@
 """The entry point. It imports only the command that was asked for, and turns each failure into one line."""
 
 import importlib
+import io
 import os
 import sys
 from typing import Any, NoReturn
@@ -39,6 +40,8 @@ _EXTRAS = {
 def main() -> None:
     # gRPC would otherwise print, in a format of its own, each failure that we go on to report.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names may have letters that the locale lacks.
     try:
         sys.exit(_run(sys.argv[1:]))
     except ModuleNotFoundError as error:

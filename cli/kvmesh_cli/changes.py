@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 import typer
 
 from kvmesh_api.admin import Admin
-from kvmesh_api.errors import InvalidRequest
+from kvmesh_api.errors import InvalidRequest, NotFound
 from kvmesh_api.v1.admin_pb2 import ChangeResponse
 from kvmesh_cli.connection import Nodes, admin_command, chosen_nodes, require_controller
 from kvmesh_cli.flags import Json
@@ -80,8 +80,13 @@ def pin(
 ) -> None:
     """Keep a cached prefix, such as a system prompt, in host memory."""
     ids = read_prompt(model, tokens, tokens_file, text, text_file, tokenizer)
-    nodes = chosen_nodes(admin, node)
-    _report("Pinned", admin.pin(model, ids, salt=salt, adapter=adapter, ttl=ttl, nodes=nodes), as_json)
+    response = admin.pin(model, ids, salt=salt, adapter=adapter, ttl=ttl, nodes=chosen_nodes(admin, node))
+    _report("Pinned", response, as_json)
+    if not response.chunks:
+        raise NotFound(
+            f"no whole chunk of this prefix of {count(len(ids), 'token')} is cached; "
+            "send it to an engine first, with the same salt"
+        )
 
 
 @admin_command

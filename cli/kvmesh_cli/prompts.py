@@ -2,6 +2,7 @@
 
 import os
 import re
+import string
 import sys
 from pathlib import Path
 from typing import Annotated, TypeAlias
@@ -12,8 +13,9 @@ from kvmesh_api.errors import InvalidRequest
 from kvmesh_api.limits import MAX_TOKENS
 
 _MAX_FILE_CHARACTERS = 16 * MAX_TOKENS
-_WORD = re.compile(r"[^\s,;]+")
-_TOKEN = re.compile(r'(\d{1,10})|"(\d{1,10})"', re.A)
+_WORD = re.compile(r"(\S+)")
+_CELL = re.compile(r"(?!\Z)\s*+([^,;]*+)[,;]?")
+_TOKEN = re.compile(r'("?)(0|[1-9][0-9]{0,9})\1')
 
 Model: TypeAlias = Annotated[str, typer.Option("--model", metavar="NAME", help="The model's served name.")]
 TokenIds: TypeAlias = Annotated[str | None, typer.Option("--tokens", metavar="IDS", help="Token ids, as 1,2,3.")]
@@ -64,17 +66,24 @@ def tokenize(text: str, tokenizer: str) -> list[int]:
 
 
 def parse_tokens(text: str, source: str) -> list[int]:
-    """One sequence of ids, apart by commas, semicolons or white space, in square brackets or not."""
-    tokens: list[int] = []
+    """One sequence of ids, in square brackets or not.
+
+    Commas or semicolons, if there are any, must stand between all of the ids. Otherwise a table of several columns, a
+    missing cell or "30 003" would be read as some other prefix.
+    """
     start, end = len(text) - len(text.lstrip()), len(text.rstrip())
-    inside = text.startswith("[", start) and text.endswith("]", 0, end)
-    for word in _WORD.finditer(text, start + inside, end - inside):
-        token = _TOKEN.fullmatch(word[0])
-        if not token or (value := int(token[1] or token[2])) >= 1 << 31:
-            line = text.count("\n", 0, word.start()) + 1
+    if text.startswith("[", start) and text.endswith("]", 0, end):
+        start, end = start + 1, end - 1
+    body = text[:end].rstrip(",;" + string.whitespace)
+    cells = _CELL if "," in body or ";" in body else _WORD
+    tokens: list[int] = []
+    for cell in cells.finditer(body, start):
+        token = _TOKEN.fullmatch(cell[1].rstrip())
+        if not token or (value := int(token[2])) >= 1 << 31:
+            line = text.count("\n", 0, cell.start(1)) + 1
             raise InvalidRequest(
-                f"{source}, line {line}: {word[0][:40]!r} is not a token id; "
-                "give one list of whole numbers below 2**31, and nothing else"
+                f"{source}, line {line}: {cell[1][:40]!r} is not a token id; "
+                "give one list of whole numbers below 2**31, with the same separator throughout"
             )
         if len(tokens) == MAX_TOKENS:
             raise InvalidRequest(f"{source} has more tokens than the limit of {MAX_TOKENS}")

@@ -14,6 +14,7 @@ _ITEM = re.compile(r"\s*+(?:(\d{1,18})|\[\s*+(\d{1,18})\s*+,\s*+(\d{1,18})\s*+\]
 
 def parse_slots(text: str) -> npt.NDArray[np.int64]:
     """The slots in the order written, repeats included."""
+    _check_count(text.count(",") - text.count("[") + 1)
     slots, position = array.array("q"), 0
     while position < len(text) or not slots:
         item = _ITEM.match(text, position)
@@ -25,8 +26,7 @@ def parse_slots(text: str) -> npt.NDArray[np.int64]:
         first, last = int(item[1] or item[2]), int(item[1] or item[3])
         if last < first:
             raise InvalidRequest(f"the slot range [{first},{last}] runs backwards; put the lower end first")
-        if len(slots) + last - first >= MAX_TOKENS:
-            raise InvalidRequest(f"there are more slots than the limit of {MAX_TOKENS}; ask for them in parts")
+        _check_count(len(slots) + last - first + 1)
         slots.extend(range(first, last + 1))
         position = item.end()
     return np.frombuffer(slots, np.int64)
@@ -40,3 +40,8 @@ def format_slots(slots: npt.ArrayLike) -> str:
     breaks = np.diff(ids) != 1
     runs = zip(ids[np.append(True, breaks)].tolist(), ids[np.append(breaks, True)].tolist(), strict=True)
     return ",".join(str(first) if first == last else f"[{first},{last}]" for first, last in runs)
+
+
+def _check_count(slots: int) -> None:
+    if slots > MAX_TOKENS:
+        raise InvalidRequest(f"there are more slots than the limit of {MAX_TOKENS}; ask for them in parts")

@@ -29,11 +29,13 @@ def test_a_list_that_cannot_be_read_is_refused(text):
         parse_slots(text)
 
 
-def test_a_huge_range_is_refused_before_it_is_built():
+@pytest.mark.parametrize("kind", ["range", "list"])
+def test_too_many_slots_are_refused_before_they_are_built(kind):
+    text = f"0,[1,{MAX_TOKENS}]" if kind == "range" else "1," * MAX_TOKENS + "1"
     tracemalloc.start()
     try:
         with pytest.raises(InvalidRequest, match=str(MAX_TOKENS)):
-            parse_slots(f"0,[1,{MAX_TOKENS}]")
+            parse_slots(text)
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()

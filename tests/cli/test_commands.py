@@ -114,6 +114,7 @@ def test_clear_and_delete_remove_only_what_was_named(mesh):
 
 
 def test_pin_and_unpin(mesh):
+    assert "send it to an engine first" in cli("pin", *PREFIX, "--salt", "other", *mesh.on_a).error
     assert cli("pin", *PREFIX, "--ttl", 60, *mesh.on_a).text == "Pinned 3 chunks.\n"
     assert cli("status", *mesh.on_a, "--json").json["nodes"][0]["pinned_bytes"] == 48 << 10
     assert cli("unpin", *PREFIX, *mesh.on_all, "--node", "a").text == "Unpinned 3 chunks.\n"
@@ -228,3 +229,22 @@ def test_a_frozen_node_is_an_error_and_the_watcher_carries_on(mesh):
         finally:
             mesh.b.thaw()
             watcher.kill()
+
+
+def test_a_silent_node_fails_the_command_but_not_the_other_nodes(mesh):
+    mesh.b.freeze()
+    try:
+        outcome = cli("clear", "--all-nodes", "--timeout", 3, *mesh.on_all)
+    finally:
+        mesh.b.thaw()
+    assert "node b failed" in outcome.error and ["a", "3", "-"] in rows(outcome.out)
+
+
+def test_doctor_finds_a_node_without_its_controller_and_a_weak_certificate(cluster, tmp_path):
+    node = cluster.node("--transport", "tcp", controllers=[cluster.free_address()], host_memory="16MiB")
+    cli("certs", tmp_path / "pki", "--days", 3)
+    (tmp_path / "pki/admin/tls.key").chmod(0o644)
+    outcome = cli("doctor", "--socket", node.socket, "--tls", tmp_path / "pki/admin")
+    assert outcome.error == "error: 1 check failed: controller\n"
+    for expected in ("reaches no controller", "expires on", "fix: chmod", "moves KV over TCP", "no engine is attached"):
+        assert expected in outcome.out

@@ -81,11 +81,17 @@ def test_a_token_file_reads_the_same_however_it_was_saved(tmp_path, data):
     assert read_prompt("m", None, tmp_path / "tokens", None, None, None) == [1, 22, 3]
 
 
-@pytest.mark.parametrize("flaw", [b"-3", b"3.0", b"token", b"[3]", b'"1,234"', b"2147483648", b"\xe9", b"3\0"])
+@pytest.mark.parametrize("flaw", [b"-3", b"3.0", b"token", b"[3]", b"30 003", b"2147483648", b"\xe9", b"3\0"])
 def test_a_flaw_in_a_token_file_is_named_by_its_line(tmp_path, flaw):
     (tmp_path / "tokens").write_bytes(b"1\r\n\r\n" + flaw + b"\r\n4")
     with pytest.raises(InvalidRequest, match="tokens, line 3"):
         read_prompt("m", None, tmp_path / "tokens", None, None, None)
+
+
+@pytest.mark.parametrize("text", ["0,101\n1,2002", "1,,2", ",1", "1;2 345;6", '"1,234"', "[[1, 2], [3]]"])
+def test_a_table_or_a_gap_is_not_taken_for_a_prefix(text):
+    with pytest.raises(InvalidRequest, match="line 1"):
+        parse_tokens(text, "tokens")
 
 
 def test_a_text_file_from_windows_reads_like_the_clean_one(tmp_path):

@@ -27,6 +27,12 @@ def up(tmp_path_factory):
         up.kill()
 
 
+def test_up_ends_when_a_server_dies(up):
+    psutil.Process(int(re.search(r"node-1 +(\d+)", up.advice)[1])).kill()
+    assert up.wait() == 1 and up.stderr.read().startswith("error: node-1 ended with status -9")
+    assert not any(server.is_running() for server in up.servers)
+
+
 def has_ended(process):
     """An orphan stays a zombie where nobody reaps it, and its files stay open until its last thread has gone."""
     try:

@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.waiting import until
 
 import kvmesh
 from kvmesh_api.v1 import admin_pb2
 from kvmesh_cli.certs import issue_all
 from kvmesh_cli.local import LocalCluster
 from support.cli import TOKENS, clean_environment, engine, store
+from support.waiting import until
 
 ROOT = Path(__file__).parents[2]
 ADMIN_PAGE = ROOT / "docs/admin.md"

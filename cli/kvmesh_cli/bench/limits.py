@@ -1,5 +1,6 @@
 """What the hardware does with no cache in the way. Each function returns seconds."""
 
+import contextlib
 import errno
 import mmap
 import os
@@ -32,10 +33,14 @@ def memcpy_s(size_bytes: int, threads: int) -> float:
 def direct_read_s(directory: Path, size_bytes: int) -> float:
     """Parallel reads of a new file, past the page cache where the file system allows."""
     offsets = range(0, size_bytes, _PIECE_BYTES)
-    buffer = memoryview(mmap.mmap(-1, len(offsets) * _PIECE_BYTES, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+    memory = mmap.mmap(-1, len(offsets) * _PIECE_BYTES, mmap.MAP_PRIVATE)
+    # As an arena does. Into small pages, a fast drive can read at under half of its speed.
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    buffer, piece = memoryview(memory), os.urandom(_PIECE_BYTES)
     with tempfile.NamedTemporaryFile(dir=directory) as file:
         for _ in offsets:
-            file.write(os.urandom(_PIECE_BYTES))
+            file.write(piece)
         file.flush()
         os.fsync(file.fileno())
         with open(file.name, "rb", buffering=0, opener=_open_direct) as reader:
