@@ -32,7 +32,6 @@ GEOMETRIES = (
     Geometry("2 MiB runs (8B, cross-layer)", layers=1, heads=512, head_size=128, tokens=8192, parts=1),
     Geometry("18 KiB runs (MLA)", layers=61, heads=1, head_size=576, tokens=16384, parts=1),
 )
-MEMORY_BYTES = 4 << 30
 
 
 class Pages:
@@ -174,9 +173,9 @@ def main() -> None:
         sys.exit("this benchmark needs an NVIDIA GPU and a CUDA build of torch")
     hardware = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     with LocalCluster() as cluster:
-        node = Node(cluster, memory_bytes=MEMORY_BYTES)
+        node = Node(cluster)
         figures = [figure for geometry in GEOMETRIES for figure in host_figures(node, geometry)]
-        figures.append(tier_figure(node, Node(cluster, "--gpu-memory", "2GiB", memory_bytes=MEMORY_BYTES)))
+        figures.append(tier_figure(node, Node(cluster, "--gpu-memory", "2GiB")))
         figures += [matmul_figure(node, geometry) for geometry in GEOMETRIES[2:4]]
     publish("gpu", figures, hardware)
     publish("gpu-routes", [figure for geometry in GEOMETRIES for figure in route_figures(geometry)], hardware)

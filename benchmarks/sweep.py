@@ -42,7 +42,7 @@ CLIENT_S = 2.0
 
 
 def copies(cluster: LocalCluster, geometries: tuple[Geometry, ...]) -> Iterator[Figure]:
-    node = Node(cluster, memory_bytes=1 << 30)
+    node = Node(cluster, memory_bytes=2 << 30)
     for geometry in geometries:
         pages, limits = Pages(geometry), Limits(geometry.size_bytes)
         with node.engine(pages) as engine:

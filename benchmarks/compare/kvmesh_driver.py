@@ -9,7 +9,7 @@ from typing import Any
 
 import kvmesh
 from benchmarks.compare import measures
-from benchmarks.compare.system import MEMORY_BYTES, until
+from benchmarks.compare.system import MEMORY_BYTES, PEER_MEMORY_BYTES, until
 from benchmarks.workload import BLOCK_AXIS, BLOCK_TOKENS, Pages
 from kvmesh_api.v1.model_pb2 import DISK, HOST
 from kvmesh_cli.certs import issue_all
@@ -94,8 +94,8 @@ class KVMesh:
         with tempfile.TemporaryDirectory() as certificates:
             issue_all(Path(certificates))
             with LocalCluster(tls=Path(certificates) if transport == "tls" else None) as cluster:
-                controllers = [cluster.controller(etcd=cluster.etcd())]
-                holder, node = (Node(cluster, "--transport", carrier, controllers=controllers) for _ in range(2))
+                options = {"controllers": [cluster.controller(etcd=cluster.etcd())], "memory_bytes": PEER_MEMORY_BYTES}
+                holder, node = (Node(cluster, "--transport", carrier, **options) for _ in range(2))
                 holder.wait_connected()
                 node.wait_connected()
                 yield holder, node

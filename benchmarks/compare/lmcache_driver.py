@@ -21,7 +21,7 @@ from lmcache.v1.multiprocess.transfer_context import create_transfer_context
 from lmcache.v1.multiprocess.transport.factory import RequestClientFactory
 
 from benchmarks.compare import measures
-from benchmarks.compare.system import MEMORY_BYTES, running, until
+from benchmarks.compare.system import MEMORY_BYTES, PEER_MEMORY_BYTES, running, until
 from benchmarks.workload import BLOCK_TOKENS, CHUNK_TOKENS, Pages
 
 _PROGRAM = Path(sys.executable).with_name("lmcache")
@@ -111,10 +111,10 @@ class LMCache:
 
     @contextmanager
     def server(self, disk: Path | None = None, coordinator_port: int = 0) -> Iterator[Server]:
-        port = next(_ports)
+        port, memory_bytes = next(_ports), PEER_MEMORY_BYTES if coordinator_port else MEMORY_BYTES
         flags = f"""
             --host 127.0.0.1 --port {port} --http-host 127.0.0.1 --http-port {port + 1} --prometheus-port {port + 2}
-            --transport zmq --chunk-size {CHUNK_TOKENS} --max-workers 1 --l1-size-gb {MEMORY_BYTES >> 30}
+            --transport zmq --chunk-size {CHUNK_TOKENS} --max-workers 1 --l1-size-gb {memory_bytes >> 30}
             --no-l1-use-lazy --eviction-policy LRU --supported-transfer-mode engine_driven
             --shm-name bench_{os.getpid()}_{port} --disable-observability""".split()
         if disk:

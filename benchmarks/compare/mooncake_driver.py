@@ -17,7 +17,7 @@ import numpy as np
 from mooncake.store import MooncakeDistributedStore
 
 from benchmarks.compare import measures
-from benchmarks.compare.system import MEMORY_BYTES, running
+from benchmarks.compare.system import MEMORY_BYTES, PEER_MEMORY_BYTES, running
 from benchmarks.workload import CHUNK_TOKENS, Geometry
 
 _MASTER_PORT = 23200
@@ -132,7 +132,7 @@ def _joined(memory_bytes: int) -> Iterator[Any]:
 
 if __name__ == "__main__":
     if sys.argv[1] == "hold":
-        with _joined(MEMORY_BYTES):
+        with _joined(PEER_MEMORY_BYTES):
             Path(sys.argv[2]).touch()
             signal.pause()
     else:

@@ -10,7 +10,9 @@ from typing import Any, Protocol
 
 from benchmarks.workload import Geometry
 
-MEMORY_BYTES = 2 << 30
+MEMORY_BYTES = 4 << 30
+# For each of a pair.
+PEER_MEMORY_BYTES = 2 << 30
 
 
 class Memory(Protocol):

@@ -21,7 +21,7 @@ class DeviceArena(Protocol):
         """The memory returns to the GPU once every client has unmapped it too."""
 
 
-def gpu_arenas(size_bytes: int, segment_bytes: int = 0) -> list[DeviceArena]:
+def gpu_arenas(size_bytes: int) -> list[DeviceArena]:
     """One arena on each visible GPU."""
     require_extra()
     from kvmesh_ops.gpu.arena import create_arenas

@@ -8,6 +8,7 @@ import pytest
 import torch
 from cuda.bindings.driver import CUresult
 
+import kvmesh
 from kvmesh_ops.arena import Arena
 from kvmesh_ops.copier import copier_for
 from kvmesh_ops.device_arena import gpu_arenas
@@ -16,7 +17,9 @@ from kvmesh_ops.gpu.copier import GpuCopier
 from kvmesh_ops.mapping import Mapping
 from kvmesh_ops.planes import planes_of
 from support.layouts import LAYOUTS, PAGE, check_copies, mapped_arena, tensors_in
+from support.pages import Pages, prompt
 from support.simulated_gpu import DEVICE, SimulatedGpu
+from support.waiting import until
 
 MIB = 1 << 20
 
@@ -122,6 +125,18 @@ def test_a_mark_waits_for_the_callers_stream(gpu):
     gc.collect()
     assert tensor.all()
     assert gpu.calls["cuEventDestroy"] == gpu.calls["cuEventCreate"]
+
+
+def test_a_client_pins_its_nodes_arena_and_unpins_it_when_it_closes(gpu, node):
+    pages, tokens = Pages(blocks=40), prompt(256)
+    tensors = [torch.from_numpy(array.view(np.int64)) for array in pages.tensors]
+    with kvmesh.connect(node.socket, timeout=20) as client:
+        cache = client.register(tensors, model="simulated-gpu", weights="w", block_tokens=16, block_axis=1)
+        until(lambda: gpu.pinned)
+        launches = gpu.calls["cuLaunchKernel"]
+        assert pages.store(cache, tokens) == pages.load(cache, tokens) == 256
+        assert gpu.calls["cuLaunchKernel"] == launches + 2
+    assert not gpu.pinned
 
 
 def test_blocks_are_read_as_on_a_cpu(gpu):

@@ -91,7 +91,8 @@ class SimulatedGpu:
         return number
 
     def _check_reach(self, address, size):
-        inside = any(start <= address and address + size <= start + length for start, length in self.reachable.items())
+        allocations = self.reachable.copy().items()
+        inside = any(start <= address and address + size <= start + length for start, length in allocations)
         assert inside, f"{size} bytes at {address:#x} do not lie within one allocation that the GPU can reach"
 
     def cuInit(self, flags):
