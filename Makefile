@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):$(KVMESH_DEV_CACHE)/tools/bin
 
 VENV := .venv/.done
 
-.PHONY: setup demo etcd test test-deploy test-engines test-faults test-gpu test-install soak bench lint format stubs dashboards
+.PHONY: setup demo etcd test test-deploy test-engines test-faults test-gpu test-install faults soak bench lint format stubs dashboards
 
 setup: $(VENV)
 
@@ -33,6 +33,16 @@ test-deploy: $(VENV) etcd
 	scripts/install_tool.sh kube-apiserver kubernetes-server
 	scripts/install_tool.sh prometheus prometheus prometheus
 	.venv/bin/pytest tests/deploy
+
+test-faults: $(VENV) etcd
+	scripts/install_tool.sh ip - iproute2
+	.venv/bin/pytest tests/faults
+
+faults: $(VENV) etcd
+	PYTHONPATH=tests .venv/bin/python -m faults.run $(ARGS)
+
+soak: $(VENV) etcd
+	PYTHONPATH=tests .venv/bin/python -m faults.soak $(ARGS)
 
 test-install: $(VENV) etcd
 	.venv/bin/pytest tests/install

@@ -15,7 +15,7 @@ from kvmesh.link.keeper import TICK_S, Keeper
 from kvmesh.spec import Engine, role_name
 from kvmesh_api.errors import Error, InvalidRequest, from_code
 from kvmesh_api.hashes import Media, Prefix, Tokens, adopt_hashes, hash_tokens
-from kvmesh_api.limits import LOOKUP_DEADLINE_S, MAX_KEYS, MAX_NAME_BYTES
+from kvmesh_api.limits import LOOKUP_DEADLINE_S, MAX_NAME_BYTES, check_key_count
 from kvmesh_api.v1 import cache_pb2 as pb
 from kvmesh_api.v1.model_pb2 import Model
 
@@ -75,8 +75,7 @@ class CacheView:
             )
         else:
             prefix = tokens
-        if (keys := prefix.chunks * self.spec.world * len(self.spec.groups)) > MAX_KEYS:
-            raise InvalidRequest(f"the prefix has {keys} chunks over all shards and groups; the limit is {MAX_KEYS}")
+        check_key_count(prefix.chunks, self.spec.world * len(self.spec.groups))
         return prefix
 
     def lookup(self, tokens: Tokens | Prefix | None = None, **naming: Unpack[Naming]) -> Hit:

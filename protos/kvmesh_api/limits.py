@@ -38,6 +38,14 @@ def check_name(what: str, value: object, *, required: bool = False) -> bytes:
     return encoded
 
 
+def check_key_count(chunks: int, namespaces: int) -> None:
+    if chunks > MAX_CHUNKS or chunks * namespaces > MAX_KEYS:
+        raise InvalidRequest(
+            f"the request names {chunks} chunks in each of {namespaces} shards and layer groups; "
+            f"the limits are {MAX_CHUNKS} chunks, and {MAX_KEYS} in all"
+        )
+
+
 def check_seconds(what: str, value: float, default_s: float) -> float:
     """Return a duration from a request, in which 0 stands for the default."""
     if not 0 <= value <= MAX_TTL_S:

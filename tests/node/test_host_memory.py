@@ -8,6 +8,7 @@ import pytest
 
 import kvmesh
 from kvmesh_api.sockets import companion_of
+from kvmesh_api.v1.model_pb2 import DISK
 from support.nodes import at_rest, metric, status, tier
 from support.pages import Pages, prompt
 from support.waiting import until
@@ -137,3 +138,14 @@ def test_allocation_reports_give_each_engines_load(node, client):
     until(lambda: seen() == (engine.url, [0], 2, 76, 5))
     scheduler.report_finished("a")
     until(lambda: seen() == (engine.url, [0], 1, 20, 2))
+
+
+def test_with_a_disk_a_prompt_larger_than_host_memory_is_stored_and_loaded_whole(cluster, tmp_path):
+    node = cluster.node("--disk", tmp_path / "disk", "--disk-size", "256MiB", host_memory="2MiB")
+    pages, tokens = Pages(3200), prompt(100 * 256)
+    with kvmesh.connect(node.socket) as client:
+        cache = pages.register(client)
+        assert pages.store(cache, tokens) == len(tokens)
+        until(lambda: tier(node, DISK).chunks == 100)
+        assert pages.load(cache, tokens) == len(tokens)
+    at_rest(node)

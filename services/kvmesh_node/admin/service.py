@@ -10,6 +10,8 @@ from kvmesh_node.parts import Parts
 from kvmesh_node.sessions.engines import Registration
 from kvmesh_node.sessions.service import CacheService
 
+_MAX_SLOTS_LENGTH = 1 << 20  # So that the question and its answer each fit a message of the engine's session.
+
 
 class AdminService:
     def __init__(self, parts: Parts, sessions: CacheService) -> None:
@@ -58,6 +60,8 @@ class AdminService:
         )
 
     async def Checksum(self, request: pb.ChecksumRequest, _: object) -> pb.ChecksumResponse:
+        if len(request.slots) > _MAX_SLOTS_LENGTH:
+            raise InvalidRequest(f"the slots take {len(request.slots)} characters; the limit is {_MAX_SLOTS_LENGTH}")
         shards = [
             one for one in self._shards(request.engine) if not request.HasField("rank") or one.rank == request.rank
         ]

@@ -5,10 +5,9 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from kvmesh_api.errors import InvalidRequest
 from kvmesh_api.hashes import split_hashes
 from kvmesh_api.keys import namespace_digests, needed_chunks, trailing_chunks
-from kvmesh_api.limits import LEASE_S, MAX_KEYS
+from kvmesh_api.limits import LEASE_S, check_key_count
 from kvmesh_api.v1.cache_pb2 import Hit
 from kvmesh_api.v1.model_pb2 import GPU, HOST, PEER, Model
 from kvmesh_node import metrics
@@ -31,8 +30,7 @@ class Shape:
 
     def split(self, packed_hashes: bytes) -> list[bytes]:
         hashes = split_hashes(packed_hashes)
-        if (keys := len(hashes) * len(self.digests)) > MAX_KEYS:
-            raise InvalidRequest(f"the request names {keys} keys over all shards; the limit is {MAX_KEYS}")
+        check_key_count(len(hashes), len(self.digests))
         return hashes
 
 

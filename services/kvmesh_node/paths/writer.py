@@ -73,7 +73,8 @@ class Writer:
         tiers = self._tiers
         if not tiers.budget.take(self._owner, want.space.chunk_bytes):
             return False
-        if chunk := tiers.reserve(want):
+        # A prompt that outgrows host memory goes on once its earlier chunks are safe on disk.
+        if chunk := tiers.reserve(want, streaming=tiers.on_disk(want.space.digest + want.parent)):
             self.batch.append(Claim(want, tiers.host, chunk))
         else:
             tiers.budget.give_back(self._owner, want.space.chunk_bytes)

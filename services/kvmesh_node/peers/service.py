@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from kvmesh_api.errors import Error, InvalidRequest
 from kvmesh_api.hashes import split_hashes
-from kvmesh_api.limits import MAX_KEYS, check_name, check_protocol
+from kvmesh_api.limits import check_key_count, check_name, check_protocol
 from kvmesh_api.v1 import peer_pb2 as pb
 from kvmesh_api.v1.fetch_pb2 import FetchRequest, FetchResponse
 from kvmesh_api.v1.model_pb2 import HOST
@@ -27,8 +27,9 @@ class PeerService:
     async def Lease(self, request: pb.LeaseRequest, _: object) -> pb.LeaseResponse:
         check_protocol("the peer", request.protocol)
         hashes, tiers = split_hashes(request.hashes), self._tiers
-        if max(1, len(hashes)) * len(request.namespaces) > MAX_KEYS or len(request.lease) > _MAX_LEASE_BYTES:
-            raise InvalidRequest(f"a lease may name {MAX_KEYS} keys, and have an id of {_MAX_LEASE_BYTES} bytes")
+        check_key_count(max(1, len(hashes)), len(request.namespaces))
+        if len(request.lease) > _MAX_LEASE_BYTES:
+            raise InvalidRequest(f"a lease's id may have {_MAX_LEASE_BYTES} bytes, not {len(request.lease)}")
         if request.ticket:
             await self._parts.hand_offs.wait(check_ticket(request.ticket), request.namespaces)
         response = pb.LeaseResponse(node=self._parts.name)

@@ -135,8 +135,8 @@ class Tiers:
         """Wait for a new segment until the deadline, or for a release for `patience_s`. False if none came."""
         if self._growing:
             return await self._room.wait(deadline)
-        somebody_holds = self.host.holds or self.budget.held_bytes
-        return bool(somebody_holds) and await self._room.wait(min(deadline, time.monotonic() + patience_s))
+        may_come = self.host.holds or self.budget.held_bytes or self.disk is not None
+        return bool(may_come) and await self._room.wait(min(deadline, time.monotonic() + patience_s))
 
     @property
     def _growing(self) -> bool:
