@@ -12,7 +12,6 @@ from collections import Counter, deque
 from types import SimpleNamespace
 
 import torch
-from support.waiting import until
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig, SpeculativeConfig
 from vllm.distributed.kv_transfer import kv_transfer_state
@@ -37,6 +36,7 @@ import kvmesh
 from support import vllm_models
 from support.vllm_forward import Forward, Pages
 from support.vllm_processes import transfer_config
+from support.waiting import until
 
 _request_ids = itertools.count()
 

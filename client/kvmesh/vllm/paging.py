@@ -52,10 +52,11 @@ class Paging:
         ]
         self.attention = [group for group in self.groups if not group.state]
         self.has_state = self.attention != self.groups
+        self.has_window = any(group.window_tokens for group in self.groups)
         # vLLM can rebuild the other groups only at a block's end, which is enough for hits but not for a hand-off.
         self.complete = len(self.groups) == len(kv_config.kv_cache_groups)
         # One group of full attention: any whole number of blocks can be loaded, and a load can fail in part.
-        self.plain = len(kv_config.kv_cache_groups) == 1 and not (self.has_state or self.groups[0].window_tokens)
+        self.plain = len(kv_config.kv_cache_groups) == 1 and not (self.has_state or self.has_window)
         self.block_tokens = math.lcm(*(group.block_tokens for group in self.groups))
         self.chunk_tokens = chunk_tokens or self._default_chunk_tokens()
         if self.chunk_tokens % self.block_tokens:

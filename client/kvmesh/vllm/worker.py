@@ -64,6 +64,7 @@ class WorkerSide:
         """Loads start before the forward pass, so that they run beside it."""
         updated = self._weights.follow(step)
         if step.naming is not None:
+            self._cancel_unstarted()
             self._naming = step.naming
             self._register()
         if self._naming is None:
@@ -78,11 +79,13 @@ class WorkerSide:
 
     def start_saves(self) -> None:
         """Call once the step's KV is computed or, on a GPU, queued."""
-        for save_id, save in self._unstarted.items():
-            self._saves[save_id] = self._start(self._save, save) if self._saves_shard else _NOTHING_MOVED
-        self._unstarted.clear()
+        for save_id, save in list(self._unstarted.items()):
+            if not (save.ticket and self._paging.has_window and self._saving_before(save_id)):
+                self._saves[save_id] = self._start(self._save, save) if self._saves_shard else _NOTHING_MOVED
+                del self._unstarted[save_id]
 
     def finish_saves(self) -> None:
+        self._cancel_unstarted()
         wait(self._saves.values())
 
     def finished_loads(self) -> KVConnectorTransferResults:
@@ -136,6 +139,14 @@ class WorkerSide:
     def close(self) -> None:
         self._background.shutdown(cancel_futures=True)
         self.client.close()
+
+    def _saving_before(self, save_id: int) -> bool:
+        """A hand-off counts on an earlier save for the chunk in which a window starts, since part of it is gone."""
+        return any(earlier < save_id and not future.done() for earlier, future in self._saves.items())
+
+    def _cancel_unstarted(self) -> None:
+        self._saves |= dict.fromkeys(self._unstarted, _NOTHING_MOVED)
+        self._unstarted.clear()
 
     def _register(self) -> None:
         previous, self._cache = self._cache, None

@@ -60,6 +60,16 @@ def test_chunks_travel_while_the_prefill_is_still_running(start, nodes):
     assert decode.reused(tokens, params=request.response_params) == 1499
 
 
+def test_a_window_that_starts_in_a_chunk_still_being_saved_is_handed_over(start, nodes):
+    tokens, (prefill, decode) = prompt(550), (start(WINDOW, beside=node, step_tokens=544) for node in nodes)
+    nodes[0].freeze()
+    request = prefill.add(tokens, 1, PREFILL, sampling={"prompt_logprobs": 1})
+    prefill.step_until(request.is_finished)
+    nodes[0].thaw()
+    prefill.drain()
+    assert decode.reused(tokens, params=request.response_params) == 549
+
+
 def test_parallel_samples_share_a_ticket(start, nodes):
     tokens, decode = prompt(1500), start(beside=nodes[1], blocks=135)
     response = start().run(tokens, 1, PREFILL).response_params

@@ -120,10 +120,11 @@ def test_a_reset_succeeds_with_saves_in_flight_and_they_keep_their_bytes(start, 
     request = engine.add(tokens, 1, sampling={"prompt_logprobs": 1})
     engine.step_until(request.is_finished)
     assert engine.connector._scheduler.pins
-    assert reset(engine, reset_running_requests=True)
-    threading.Timer(0.5, node.thaw).start()
-    for _ in range(2):  # enough to overwrite every block
-        engine.run(prompt(1500), 1, sampling={"prompt_logprobs": 1})
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
+    threading.Timer(1.5, node.thaw).start()
+    for _ in range(10):  # enough to overwrite every block
+        engine.run(prompt(250), 1)
+    until(lambda: engine.workers[0].connector._worker.client.counters()["stored_bytes"] and not status(node).holds)
     assert start().reused(tokens) == 256
 
 
