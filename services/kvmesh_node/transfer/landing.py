@@ -11,8 +11,8 @@ from kvmesh_node.core.chunk import Chunk
 from kvmesh_node.transfer.frames import TOKEN_BYTES, receive_into
 from kvmesh_ops.arena import Arena
 
-_STEP_BYTES = 512 << 10
-"""Bytes are hashed in steps this small, while they are still in the CPU's cache."""
+_STEP_BYTES = 2 << 20
+"""Small enough to be hashed while still in the CPU's cache, and large enough that the GIL rarely changes hands."""
 
 
 class Landing:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_RUN_BYTES = 4 << 20
+_RUN_BYTES = 16 << 20
 """Small chunks travel in runs of about this size, each with one reply."""
 _UCX_LANES = 4
 """Writes travel in order. Those that wait keep the link busy while the first is acknowledged."""
