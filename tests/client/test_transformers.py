@@ -189,3 +189,16 @@ def test_without_a_node_the_model_computes(tmp_path):
     with kvmesh.connect(tmp_path / "absent.sock", required=False) as client:
         cached = CachedModel(build(), client, chunk_tokens=CHUNK)
         assert [check(cached, PROMPT) for _ in range(2)] == [0, 0]
+
+
+def test_a_node_too_small_for_a_chunk_is_a_miss(cluster):
+    node = cluster.node(host_memory="4MiB")
+    model = build(LlamaConfig(**SHAPE, head_dim=8192))
+    node.stop()
+    with kvmesh.connect(node.socket, required=False) as client:
+        early = CachedModel(model, client, chunk_tokens=24)
+        node.start()
+        assert client.wait_attached(20)
+        for cached in early, CachedModel(model, client, chunk_tokens=24):
+            assert check(cached, PROMPT) == 0
+            assert "--host-memory" in cached.last.uncached

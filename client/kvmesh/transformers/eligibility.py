@@ -77,6 +77,9 @@ def check_model(model: Any) -> None:
     """The checks that are cheap enough for every call."""
     if model.config.is_encoder_decoder or model.config.get_text_config(decoder=True) is not model.config:
         raise Uncacheable("the model is not a plain text decoder")
+    layers = DynamicCache(config=model.config).layers
+    if others := {type(layer).__name__ for layer in layers if type(layer) is not DynamicLayer}:
+        raise Uncacheable(f"the model's cache has layers of type {', '.join(sorted(others))}")
     if getattr(model, "_tp_size", None):
         raise Uncacheable("the model is tensor-parallel")
     for adapter in getattr(model, "peft_config", {}).values():
@@ -105,8 +108,6 @@ def cache_argument(model: Any) -> str:
 def probe(model: Any) -> list[torch.Tensor]:
     """Run two short prompts, to see that the model is causal and what its KV looks like."""
     past = DynamicCache(config=model.config)
-    if others := {type(layer).__name__ for layer in past.layers if type(layer) is not DynamicLayer}:
-        raise Uncacheable(f"the model's cache has layers of type {', '.join(sorted(others))}")
     prompts = torch.tensor([[5, 6], [5, 7]], device=model.device)
     try:
         with torch.no_grad():

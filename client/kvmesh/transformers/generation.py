@@ -40,7 +40,7 @@ class CachedModel:
         try:
             self._current_pages()  # so that the first call does not pay for the fingerprint
         except Uncacheable as reason:
-            self._explain(str(reason))
+            self._explain(reason)
         if self._owns_client and not self._client.wait_attached(1.0):
             self._explain("no node answers yet; start one with `kvmesh node`")
 
@@ -50,15 +50,13 @@ class CachedModel:
         prompt = {} if input_ids is None else {"inputs": input_ids}
         try:
             rows = check_call(self.model, input_ids, arguments)
-            pages = self._current_pages()
+            pages, past = self._current_pages(), DynamicCache(config=self.model.config)
+            # The last token is never loaded: the model needs to run on it for the next token's logits.
+            outcome = pages.load(input_ids[0, :-1], salt, past)
         except Uncacheable as reason:
-            self._explain(str(reason))
-            self.last = Outcome(uncached=str(reason))
+            self.last = Outcome(uncached=self._explain(reason))
             return self.model.generate(**prompt, **arguments)
 
-        past = DynamicCache(config=self.model.config)
-        # The last token is never loaded: the model needs to run on it for the next token's logits.
-        outcome = pages.load(input_ids[0, :-1], salt, past)
         if rows > 1:
             past.batch_repeat_interleave(rows)
         arguments[cache_argument(self.model)] = past
@@ -69,7 +67,10 @@ class CachedModel:
 
         # Beams are reordered as they grow, so of several rows only the prompt is known to match.
         tokens = getattr(result, "sequences", result)[0] if rows == 1 else input_ids[0]
-        outcome.stored_tokens = pages.store(tokens, salt, past)
+        try:
+            outcome.stored_tokens = pages.store(tokens, salt, past)
+        except Uncacheable as reason:
+            outcome.uncached = self._explain(reason)
         self.last = outcome
         return result
 
@@ -99,7 +100,9 @@ class CachedModel:
             assert self._pages
             return self._pages
 
-    def _explain(self, reason: str) -> None:
+    def _explain(self, cause: Uncacheable | str) -> str:
+        reason = str(cause)
         if reason not in self._logged and len(self._logged) < 64:
             self._logged.add(reason)
             logger.warning("kvmesh: running uncached, because %s", reason)
+        return reason

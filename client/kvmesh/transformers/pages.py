@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import kvmesh
-from kvmesh.transformers.eligibility import kv_of
+from kvmesh.transformers.eligibility import Uncacheable, kv_of
 
 
 @dataclass
@@ -77,6 +77,9 @@ class Pages:
     def _register(self, tensors: list[torch.Tensor]) -> kvmesh.Cache:
         size = self._chunk_tokens
         blocks = [torch.unflatten(tensor[0], 1, (-1, size)) for tensor in tensors]
-        return self._client.register(
-            blocks, block_tokens=size, chunk_tokens=size, block_axis=1, token_axis=2, **self.identity
-        )
+        try:
+            return self._client.register(
+                blocks, block_tokens=size, chunk_tokens=size, block_axis=1, token_axis=2, **self.identity
+            )
+        except kvmesh.InvalidRequest as refusal:
+            raise Uncacheable(str(refusal)) from None
