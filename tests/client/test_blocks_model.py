@@ -1,30 +1,25 @@
 """Random operations on an allocator, checked after each step against what its sequences' tokens alone imply."""
 
+import random
 import zlib
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from kvmesh.blocks import NULL_BLOCK, Allocator, OutOfBlocks
 from kvmesh_api.errors import InvalidRequest
 
 BLOCK = 2
-# Few distinct tokens, so that prefixes collide.
-tokens = st.lists(st.sampled_from([0, 0, 0, 1]), max_size=9)
-picks = st.integers(0, 99)
 
 
 def kv(salt, prefix):
     return zlib.crc32(repr((salt, prefix)).encode())
 
 
-class Engine(RuleBasedStateMachine):
-    @initialize(window=st.sampled_from([None, None, 1, 4]), blocks=st.sampled_from([7, 16]))
-    def start(self, window, blocks):
+class Engine:
+    def __init__(self, window, blocks):
         self.pages = {"gpu": np.full((blocks, BLOCK), -1), "cpu": np.full((9, BLOCK), -1)}
         self.allocator = Allocator([self.pages["gpu"]], [self.pages["cpu"]], block_tokens=BLOCK, window_tokens=window)
         self.window = window or 1 << 30
@@ -59,7 +54,6 @@ class Engine(RuleBasedStateMachine):
         if sequence.computed_tokens % BLOCK and sequence.block_ids[at] != source[at]:
             self.awaiting[sequence] = source[at]
 
-    @rule(prompt=tokens, salt=st.sampled_from(["", "", "acme"]))
     def allocate(self, prompt, salt):
         free = self.allocator.free_blocks()
         done, sequence = self.attempt(self.allocator.allocate, prompt, salt=salt)
@@ -73,8 +67,6 @@ class Engine(RuleBasedStateMachine):
                 assert text[:same] != prompt[:same] or sequence.computed_tokens >= same
         self.texts[sequence] = (salt, prompt)
 
-    @precondition(lambda self: self.on("gpu"))
-    @rule(number=picks, more=st.lists(st.sampled_from([0, 0, 1]), max_size=3))
     def append(self, number, more):
         sequence = self.pick(number, "gpu")
         table = sequence.block_ids[:]
@@ -83,8 +75,6 @@ class Engine(RuleBasedStateMachine):
             self.texts[sequence] = (salt, text + more)
             self.note_copy(sequence, table)
 
-    @precondition(lambda self: self.on("gpu"))
-    @rule(number=picks)
     def fork(self, number):
         parent = self.pick(number, "gpu")
         done, twin = self.attempt(self.allocator.fork, parent)
@@ -96,8 +86,6 @@ class Engine(RuleBasedStateMachine):
             if parent in self.awaiting:
                 self.awaiting[twin] = self.awaiting[parent]
 
-    @precondition(lambda self: self.on("gpu"))
-    @rule(number=picks, count=st.sampled_from([1, 3, 99, 99]))
     def compute(self, number, count):
         expected = {(source, one.block_ids[one.computed_tokens // BLOCK]) for one, source in self.awaiting.items()}
         assert set(self.allocator.drain_copies()) == expected
@@ -109,8 +97,6 @@ class Engine(RuleBasedStateMachine):
             self.pages["gpu"].flat[slot] = kv(salt, text[:end])
         self.allocator.mark_computed(sequence, end)
 
-    @precondition(lambda self: self.texts)
-    @rule(numbers=st.lists(picks, min_size=1, max_size=3))
     def swap(self, numbers):
         source = self.pick(numbers[0]).device
         target = "cpu" if source == "gpu" else "gpu"
@@ -126,15 +112,12 @@ class Engine(RuleBasedStateMachine):
                 assert sequence.block_ids == [block and mapping[block] for block in table]
                 self.awaiting.pop(sequence, None)
 
-    @precondition(lambda self: self.texts)
-    @rule(number=picks)
     def free(self, number):
         sequence = self.pick(number)
         self.allocator.free(sequence)
         del self.texts[sequence]
         self.awaiting.pop(sequence, None)
 
-    @rule()
     def reset(self):
         if self.texts:
             with pytest.raises(InvalidRequest, match="still use"):
@@ -143,7 +126,6 @@ class Engine(RuleBasedStateMachine):
             self.allocator.reset()
             assert not any(pool.cached for pool in self.allocator._pools.values())
 
-    @invariant()
     def computed_tokens_in_the_window_have_their_kv(self):
         assert (self.pages["gpu"][NULL_BLOCK] == -1).all()
         for sequence, (salt, text) in self.texts.items():
@@ -157,7 +139,6 @@ class Engine(RuleBasedStateMachine):
             for at in range(first, computed):
                 assert self.pages[sequence.device][table[at // BLOCK], at % BLOCK] == kv(salt, text[: at + 1])
 
-    @invariant()
     def references_are_counted_and_equal_blocks_are_shared(self):
         for device, pool in self.allocator._pools.items():
             here = [sequence for sequence in self.texts if sequence.device == device]
@@ -174,5 +155,26 @@ class Engine(RuleBasedStateMachine):
                     assert by_text.setdefault((salt, *text[: (at + 1) * BLOCK]), block) == block
 
 
-TestEngine = Engine.TestCase
-TestEngine.settings = settings(max_examples=120, stateful_step_count=60, derandomize=True, deadline=None, database=None)
+@pytest.mark.parametrize("blocks", [7, 12, 24])
+@pytest.mark.parametrize("window", [None, 1, 4])
+def test_random_operations_keep_contents_and_counts_right(window, blocks):
+    draw, engine = random.Random(f"{window} {blocks}"), Engine(window, blocks)
+
+    def tokens(most):
+        return draw.choices([0, 1], [5, 1], k=draw.randint(0, most))  # so that prefixes collide
+
+    for _ in range(2500):
+        number, on_gpu, alive = draw.randrange(100), engine.on("gpu"), len(engine.texts)
+        weights, actions = zip(
+            (2, lambda: engine.allocate(tokens(9), draw.choice(["", "", "acme"]))),
+            (4 * on_gpu, partial(engine.append, number, tokens(3))),
+            (3 * on_gpu, partial(engine.fork, number)),
+            (3 * on_gpu, partial(engine.compute, number, draw.choice([1, 3, 99, 99]))),
+            (2 * bool(alive), lambda: engine.swap(draw.choices(range(100), k=draw.randint(1, 3)))),
+            (alive, partial(engine.free, number)),
+            (0.1, engine.reset),
+            strict=True,
+        )
+        draw.choices(actions, weights)[0]()
+        engine.computed_tokens_in_the_window_have_their_kv()
+        engine.references_are_counted_and_equal_blocks_are_shared()
