@@ -86,7 +86,7 @@ class Leases:
             elif count:
                 self.leased_bytes -= chunk.size_bytes
                 chunk.leases -= 1
-                if chunk.transient or not chunk.children:
+                if chunk.transient or not (chunk.children and chunk.linked):
                     self._tier.settle(chunk)
             else:
                 lost += 1

@@ -1,7 +1,7 @@
 """The bookkeeping of one arena: which keys are cached, where their bytes lie, and when those may be used again."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvmesh_api.errors import InvalidRequest
@@ -70,7 +70,7 @@ class MemoryTier:
         self._clock = clock
         self._on_change = on_change
         self._cached_bytes = 0
-        self._linked_holds: OrderedDict[Chunk, None] = OrderedDict()
+        self._recent_holds: OrderedDict[Chunk, None] = OrderedDict()
 
     def grow(self) -> None:
         """The next segment may be used from now on."""
@@ -106,7 +106,7 @@ class MemoryTier:
         """Find room for a chunk, and give the caller a hold on it. None if eviction could not make enough.
 
         `chained`: it is useless without its parent, which is therefore never evicted before it.
-        `streaming`: a reader needs it now, even at the cost of its ancestors.
+        `streaming`: a reader needs it now, at the cost of any chunk that has no hold and no lease.
         `transient`: it is removed as soon as it is cached with no hold and no lease.
         """
         if not 0 < padded(size_bytes) <= (self.quotas.quota_bytes if self.quotas else self.ready_bytes):
@@ -114,8 +114,10 @@ class MemoryTier:
         chunk = Chunk(key, parent, tenant, size_bytes, chained, transient)
         self.eviction.link(chunk)
         extents = self._allocate(chunk, evict)
-        if extents is None and evict and self._loosen(chunk, streaming):
-            extents = self._allocate(chunk, evict)
+        if extents is None and evict:
+            for _ in self._loosen(chunk, streaming):
+                if extents := self._allocate(chunk, evict):
+                    break
         if extents is None:
             self.eviction.unlink(chunk)
             return None
@@ -153,7 +155,7 @@ class MemoryTier:
         if not chunk.holds:
             assert chunk.state is not FREE, chunk
             self.held[chunk] = self._clock()
-            self._linked_holds[chunk] = None
+            self._recent_holds[chunk] = None
         chunk.holds += 1
         self.holds += 1
 
@@ -164,22 +166,23 @@ class MemoryTier:
         if chunk.holds:
             return
         del self.held[chunk]
-        self._linked_holds.pop(chunk, None)
+        self._recent_holds.pop(chunk, None)
         if chunk.state is CACHED:
-            if chunk.chained and not chunk.linked:
-                self.eviction.link(chunk)
-                self.eviction.break_loop(chunk)
             self.settle(chunk)
         else:
             self._free(chunk)
 
     def settle(self, chunk: Chunk) -> None:
         """The chunk has lost a hold or a lease."""
-        if chunk.state is CACHED and not (chunk.holds or chunk.leases):
-            if chunk.transient:
-                self.remove(chunk.key)
-            elif not chunk.children:
-                self.eviction.restore(chunk)
+        if chunk.state is not CACHED or chunk.holds or chunk.leases:
+            return
+        if chunk.transient:
+            self.remove(chunk.key)
+            return
+        if chunk.chained and not chunk.linked:
+            self.eviction.link(chunk)
+            self.eviction.break_loop(chunk)
+        self.eviction.restore(chunk)
 
     def remove(self, key: bytes) -> bool:
         """Forget a key, leased or not. Its bytes stay until their last release."""
@@ -220,19 +223,21 @@ class MemoryTier:
         self.evictions += len(victims)
         return bool(victims)
 
-    def _loosen(self, wanted: Chunk, streaming: bool) -> bool:
-        """As a last resort, let held chunks lose their ancestors. Returns whether any may now.
-
-        Otherwise one hold of a frozen client could keep a prompt as large as the tier, for ever.
-        """
-        loosened = streaming and wanted.linked
-        if streaming:
-            self.eviction.unlink(wanted)
+    def _loosen(self, wanted: Chunk, streaming: bool) -> Iterator[None]:
+        """The last resorts, mildest first. Each lets some chunks lose their ancestors, until they are released."""
+        # Otherwise one hold of a frozen client could keep a prompt as large as the tier, for ever.
         stuck_since = self._clock() - TRANSFER_DEADLINE_S
-        while self._linked_holds and (streaming or self.held[next(iter(self._linked_holds))] <= stuck_since):
-            self.eviction.unlink(self._linked_holds.popitem(last=False)[0])
-            loosened = True
-        return loosened
+        while self._recent_holds and self.held[next(iter(self._recent_holds))] <= stuck_since:
+            self.eviction.unlink(self._recent_holds.popitem(last=False)[0])
+            yield
+        if streaming:
+            for chunk in (wanted, *self.held):
+                self.eviction.unlink(chunk)
+            yield
+            for chunk in self.chunks.values():
+                if chunk.leases:
+                    self.eviction.unlink(chunk)
+            yield
 
     def _retire(self, chunk: Chunk, state: State) -> None:
         self.eviction.unlink(chunk)

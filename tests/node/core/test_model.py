@@ -52,15 +52,17 @@ class World:
         keys, size, tenant, chained = self.rng.choice(self.prompts)
         missing = [at for at, key in enumerate(keys) if key not in self.present]
         position = missing[0] if missing and self.rng.random() < 0.8 else self.rng.randrange(len(keys))
-        options = {name: self.rng.random() < 0.1 for name in ("streaming", "transient")}
+        options = {"streaming": self.rng.random() < 0.3, "transient": self.rng.random() < 0.1}
         evict, claimed = self.rng.random() < 0.9, self.leased() | {*self.writes, *self.reads}
         self.evicted = []
         self.tier.storing(keys)
         chunk = reserve(self.tier, keys, position, size, tenant, chained=chained, evict=evict, **options)
         assert not claimed & set(self.evicted)
         assert (chunk and evict) or not self.evicted
-        needed = {one.parent for one in self.present.values() if one.chained and not one.holds}
+        needed = {one.parent for one in self.present.values() if one.chained and one not in claimed}
         assert not needed & {one.key[16:] for one in self.evicted}
+        if options["streaming"] and evict and not chunk and not self.quota_bytes:
+            assert sum(padded(one.size_bytes) for one in claimed) + padded(size) > self.tier.ready_bytes
         if chunk:
             for page in pages_of(chunk):
                 assert self.memory[page] not in claimed and page * PAGE_BYTES < self.tier.ready_bytes

@@ -139,3 +139,15 @@ def test_hashes_that_form_a_loop_can_still_be_evicted(policy, length):
         tier.commit(chunk)
     tier.check()
     assert store(tier, prompt("other", 8)) == 8
+
+
+@each_policy
+def test_a_reader_streams_past_a_lease_on_the_middle_of_its_prompt(policy):
+    clock = Clock()
+    tier, keys = grown_tier(8, policy, clock=clock), prompt("long", 20)
+    for position in range(8):
+        tier.commit(reserve(tier, keys, position))
+    Leases(tier, clock, 1 << 30).grant(1, "owner", cached(tier, keys[4:8]), 10)
+    for position in range(8, 20):
+        tier.commit(reserve(tier, keys, position, streaming=True))
+    assert len(cached(tier, keys[4:8])) == 4
