@@ -124,10 +124,8 @@ class Engine:
             with busy:
                 if not self._running.is_set():
                     continue
-                if settings.greedy:  # It never releases a hit, and stores the largest prompts that it can.
-                    worker.lookup(prompt)
-                    tokens = workload.LARGE.tokens(rng.getrandbits(60), 20 * workload.LARGE.chunk_tokens)
-                    worker.store(workload.Prompt(workload.LARGE, tokens, "greedy"))
+                if settings.greedy:
+                    worker.flood(rng)
                 else:
                     worker.step(rng, prompt, settings.destinations)
 

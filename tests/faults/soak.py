@@ -16,7 +16,7 @@ from support.nodes import status
 
 HOST_BYTES, DISK_BYTES = 32 << 20, 32 << 20
 _SAMPLES = 60
-_PERIODS = 6
+_PERIOD_S = 120
 # What the last third of the run may add to the middle third: a share, and an amount. The first third is warm-up.
 _GROWTH = {"RSS MiB": (0.03, 3), "descriptors": (0, 8), "threads": (0, 4), "database MiB": (0.1, 1)}
 _FAST_LOOKUP_MS = 256
@@ -29,20 +29,21 @@ class Soak:
         shared = {"seed": options.seed, "working_set_bytes": 10 * cluster.capacity_bytes, "new_documents_per_s": 1}
         self._paced = cluster.add_engines(options.clients, pause_s=options.pause, **shared)
         # Each has a node of its own to spoil, and the third node is the control.
-        (self._greedy,) = cluster.add_engines(1, name="greedy", greedy=True, threads=8, pause_s=0.5, **shared)
+        (self._greedy,) = cluster.add_engines(1, name="greedy", greedy=True, pause_s=8, **shared)
         (self._stuck,) = cluster.add_engines(1, name="stuck", first_node=1, threads=16, pause_s=0.5, **shared)
         self._series = defaultdict(list)
         self._periods = []
 
     def play(self):
         self._wedge()
+        period = min(_SAMPLES, max(1, round(_SAMPLES * _PERIOD_S / 60 / self._options.minutes)))
         started, before = time.monotonic(), self._counts()
         for sample in range(1, _SAMPLES + 1):
             time.sleep(max(0, started + sample * self._options.minutes * 60 / _SAMPLES - time.monotonic()))
             self._checker.watch()
             self._checker.check_alive()
             self._measure()
-            if sample % (_SAMPLES // _PERIODS) == 0:
+            if sample % period == 0:
                 now = self._counts()
                 self._periods.append({engine: now[engine] - before[engine] for engine in self._paced})
                 before = now
@@ -132,7 +133,7 @@ def main():
     parser.add_argument("--seed", type=int, default=secrets.randbits(32))
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--pause", type=float, default=1.0, help="a client's mean seconds between requests")
+    parser.add_argument("--pause", type=float, default=0.5, help="a client's mean seconds between requests")
     parser.add_argument("--slack", type=float, default=0.5, help="seconds added to each call's deadline")
     parser.add_argument("--logs", help="keep the logs in this directory")
     options = parser.parse_args()

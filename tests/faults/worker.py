@@ -8,6 +8,7 @@ from faults.workload import BLOCK_TOKENS, MODELS
 from kvmesh_api.limits import LOOKUP_DEADLINE_S, TRANSFER_DEADLINE_S
 
 _POLL_S = 0.1
+_FLOOD = 500
 _WHOLE_TRANSFER_S = 6 * TRANSFER_DEADLINE_S
 
 
@@ -21,6 +22,9 @@ class Worker:
     def __init__(self, client, report):
         self._client, self._report = client, report
         self._pages = {model: model.pages() for model in MODELS}
+        for pages in self._pages.values():
+            for tensor in pages.tensors:
+                tensor.fill(0)  # So that their first use does not look like a leak.
         self._caches = {
             model: pages.register(client, model.name, chunk_tokens=model.chunk_tokens)
             for model, pages in self._pages.items()
@@ -77,6 +81,15 @@ class Worker:
             ids = self._pages[model].take(len(tokens))
             pulled = self._wait("a pull", cache.pull(ticket, tokens, ids, salt=salt))
             self._verify(prompt, ids, 0, pulled, len(tokens))
+
+    def flood(self, rng):
+        """Store far more at once than a node can take, and then lease all that stayed, never to release it."""
+        model = workload.LARGE
+        prompts = [model.tokens(rng.getrandbits(60), model.max_chunks * model.chunk_tokens) for _ in range(_FLOOD)]
+        cache, ids = self._caches[model], self._pages[model].take(len(prompts[0]))
+        for future in [cache.store(tokens, ids, salt="never loaded") for tokens in prompts]:
+            self._report.count(short_stores=self._wait("a store", future) < len(prompts[0]))
+        self._hoard = [cache.lookup(tokens, salt="never loaded") for tokens in prompts]
 
     def check_idle(self, models=MODELS):
         for model in models:
