@@ -1,14 +1,16 @@
 """The controller at scale: real replicas and etcd, and simulated nodes that run the real reporter.
 
-python -m benchmarks.controller [scale] [intake] [latency] [growth] [reporter]
+python -m benchmarks.controller [scale] [recovery] [intake] [latency] [growth] [reporter]
 """
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import logging
 import multiprocessing
 import random
+import shutil
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -30,24 +32,25 @@ from benchmarks.simulated_nodes import (
     until,
 )
 from kvmesh_api.channels import Dialer, network_channel
+from kvmesh_api.errors import NotFound
 from kvmesh_api.reports import MAX_ENTRY_IDS
-from kvmesh_api.v1.admin_pb2 import StatusRequest
-from kvmesh_api.v1.admin_pb2_grpc import AdminServiceStub
 from kvmesh_api.v1.controller_pb2 import LocateRequest, RouteRequest
 from kvmesh_api.v1.controller_pb2_grpc import ControllerServiceStub
 from kvmesh_api.v1.model_pb2 import HOST
 from kvmesh_cli.local import LocalCluster, Process
 from kvmesh_controller.index.placement import Placement
 from kvmesh_serving import process
+from kvmesh_serving.tasks import Tasks
 
 NODE_CHUNKS = 10_000
 PROMPT_CHUNKS = 512
 
 
 def placements(controller: Process) -> int:
-    with network_channel(controller.address, None, "controller") as channel:
-        request = StatusRequest(nodes=["node-1"])
-        return AdminServiceStub(channel).Status(request, timeout=60).controller.placements
+    """A status of one node is the quickest way to the count. It is 0 while that node is not a member."""
+    with controller.admin() as admin, contextlib.suppress(NotFound):
+        return admin.status(nodes=["node-1"]).controller.placements
+    return 0
 
 
 async def indexed(controller: Process, count: int) -> None:
@@ -127,6 +130,34 @@ async def scale(local: LocalCluster) -> list[Figure]:
     ]
 
 
+async def recovery(local: LocalCluster) -> list[Figure]:
+    """The same cluster loses the replica that all its nodes report to, and then all that etcd holds."""
+    etcd = local.etcd()
+    first, second = local.controller(etcd=etcd), local.controller(etcd=etcd)
+    second.stop()
+    nodes = await start_nodes(range(1, 1001), [first.address, second.address], NODE_CHUNKS)
+    await asyncio.to_thread(second.start)
+
+    async def seconds_until_whole() -> float:
+        started = time.monotonic()
+        for node in nodes:
+            node.store(1, evict=False)
+        await indexed(second, sum(len(node.held) for node in nodes))
+        return time.monotonic() - started
+
+    first.kill()
+    failover_s = await seconds_until_whole()
+    etcd[0].kill()
+    shutil.rmtree(local.directory / etcd[0].name)
+    await asyncio.to_thread(etcd[0].start)
+    rebuild_s = await seconds_until_whole()
+    await stop_nodes(nodes)
+    return [
+        Figure("1,000 nodes fail over, and each has a new chunk seen", failover_s, "s", target=5, lower_is_better=True),
+        Figure("10 million placements are rebuilt in an empty etcd", rebuild_s, "s"),
+    ]
+
+
 async def one_key_a_chunk(etcd: Process) -> float:
     """Changes a second, in full transactions, with several under way."""
     dialer = Dialer([etcd.address], None, None)
@@ -190,11 +221,13 @@ async def latency(local: LocalCluster) -> list[Figure]:
             await asyncio.sleep(0.002)
         return (time.perf_counter() - started) * 1e3
 
-    churning = asyncio.gather(*map(churn, nodes))
+    churning = Tasks()
+    for node in nodes:
+        churning.spawn(churn(node))
     seen = [await time_to_see() for _ in range(1000)]
     prompts = [locate(steady.held[at : at + PROMPT_CHUNKS]) for at in range(0, NODE_CHUNKS, PROMPT_CHUNKS)][:-1]
     located = await timed_calls(writer, "Locate", prompts, 15)
-    churning.cancel()
+    await churning.cancel()
     await stop_nodes([*nodes, steady, observer])
     return [
         milliseconds("A stored chunk is visible at another replica", seen, 99, target=100),
@@ -257,7 +290,7 @@ async def reporter(local: LocalCluster) -> list[Figure]:
 
 
 PARTS: dict[str, Callable[[LocalCluster], Awaitable[list[Figure]]]] = {
-    part.__name__: part for part in (scale, intake, latency, growth, reporter)
+    part.__name__: part for part in (scale, recovery, intake, latency, growth, reporter)
 }
 
 
@@ -269,7 +302,7 @@ def main() -> None:
         parser.error(f"there is no part {unknown.pop()!r}")
 
     async def measure(_: asyncio.Event) -> None:
-        logging.getLogger("kvmesh_node").setLevel(logging.WARNING)
+        logging.getLogger("kvmesh_node").setLevel(logging.ERROR)
         figures = []
         for name in names or PARTS:
             with LocalCluster() as local:

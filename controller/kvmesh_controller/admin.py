@@ -8,6 +8,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from kvmesh_api.errors import InvalidRequest, NotFound, Unavailable
+from kvmesh_api.limits import MAX_MESSAGE_BYTES
 from kvmesh_api.v1 import admin_pb2 as pb
 from kvmesh_api.v1.admin_pb2_grpc import AdminServiceServicer
 from kvmesh_controller.cluster import Node
@@ -35,7 +36,12 @@ class ClusterAdmin(AdminServiceServicer):
             nodes=len(cluster.nodes),
             placements=len(cluster.placement),
         )
-        return pb.StatusResponse(controller=own, nodes=[status for reply in replies for status in _statuses(reply)])
+        response = pb.StatusResponse(controller=own, nodes=[status for reply in replies for status in _statuses(reply)])
+        # Peers grow as the square of the nodes. Asking about fewer nodes brings them back.
+        if response.ByteSize() > MAX_MESSAGE_BYTES:
+            for status in response.nodes:
+                del status.peers[:]
+        return response
 
     async def Clear(self, request: pb.ClearRequest, context: Any) -> pb.ChangeResponse:
         return _changed(await self._ask("Clear", self._everyone("clear", request.all_nodes), request, context))

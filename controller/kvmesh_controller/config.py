@@ -13,5 +13,5 @@ class ControllerConfig:
     etcd_prefix: str = "/kvmesh"
     metrics: str | None = None
     tls: Path | None = None
-    history_s: float = 30.0
+    history_s: float = 60.0
     """How much of etcd's history outlives a compaction. A new replica must be able to read all records in this time."""

@@ -42,7 +42,7 @@ class Dispatcher:
         ]
         ranking = self._router.rank(candidates, prompt.tokens)
         # A gateway can send nothing to an engine without an address, so such a one is chosen only if all are so.
-        ranking.sort(key=lambda ranked: not _engine(ranked).status.engine.url)
+        ranking.sort(key=lambda ranked: not _engine(ranked).has_url)
         if ranking and request.model and not request.dry_run:
             self._router.routed(ranking[0], prompt.tokens)
             self._warm(cluster, ranking[0], prompt)
@@ -70,7 +70,7 @@ class _Prompt:
         if len(request.tenant) not in (0, TENANT_BYTES):
             raise InvalidRequest(f"tenant has {len(request.tenant)} bytes; give {TENANT_BYTES}")
         self._request, self._hashes = request, request.hashes
-        self._ids = as_tokens(request.tokens)
+        self._ids = as_tokens(np.array(request.tokens, np.uint32))
         self.tenant = request.tenant or tenant_of(request.salt)
         self.tokens = len(self._ids) or count_hashes(self._hashes) * request.chunk_tokens
         if self.tokens > MAX_TOKENS:

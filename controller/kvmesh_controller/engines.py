@@ -17,6 +17,7 @@ class ClusterEngine:
     reports: dict[str, EngineStatus] = field(default_factory=dict)
     """By node."""
     status: EngineStatus = field(default_factory=EngineStatus)
+    has_url: bool = False
     rank_nodes: list[str] = field(default_factory=list)
     """The node beside each rank. One that has not registered yet is taken to be beside the first that has."""
 
@@ -38,6 +39,7 @@ class ClusterEngine:
             status.requests, status.tokens = max(status.requests, report.requests), max(status.tokens, report.tokens)
             status.used_blocks = max(status.used_blocks, report.used_blocks)
         nodes = {rank: node for node, report in reversed(by_rank) for rank in report.ranks}
+        self.has_url = bool(status.engine.url)
         status.ranks[:] = sorted(nodes)
         self.rank_nodes = [nodes.get(rank, by_rank[0][0]) for rank in range(status.model.world)]
 

@@ -5,7 +5,7 @@ import numpy.typing as npt
 
 from kvmesh_api.keys import namespace_digests, placement_ids, trailing_chunks
 from kvmesh_api.v1.model_pb2 import DISK, HOST, PEER, Model
-from kvmesh_controller.index.placement import Holders, Placement, Tiers
+from kvmesh_controller.index.placement import Holders, Placement, Sighting, Tiers
 
 _MISSING = PEER + 1
 """With it, the tiers are in order from best to worst."""
@@ -17,7 +17,30 @@ def cached_chunks(placement: Placement, model: Model, hashes: bytes, rank_holder
     `rank_holders[engine, rank]` is the node beside that rank. A chunk counts in the worst tier that any rank and layer
     group needs it from.
     """
-    groups = _tiers_by_group(placement, model, hashes, rank_holders)
+    holders = placement.holders
+    sightings = [placement.find(placement_ids(namespace, hashes), holders) for namespace in namespace_digests(model)]
+    columns = np.zeros(placement.holder_limit, np.intp)
+    columns[holders] = np.arange(len(holders))
+    rank_columns = columns[rank_holders]
+    # In a large cluster most engines' nodes have none of the prefix, and one answer does for them all.
+    has_some = np.logical_or.reduce([sighting.tiers.any(axis=0) for sighting in sightings])
+    kinds = np.where(has_some[rank_columns].any(axis=1), np.arange(len(rank_columns)), -1)
+    _, examples, kind_of = np.unique(kinds, return_index=True, return_inverse=True)
+    groups = [
+        np.maximum.reduce([_as_seen_from(one, rank_columns[examples, rank]) for rank, one in enumerate(by_rank)])
+        for by_rank in (sightings[group :: len(model.groups)] for group in range(len(model.groups)))
+    ]
+    return _count_by_tier(model, groups)[kind_of]
+
+
+def _as_seen_from(sighting: Sighting, columns: Holders) -> Tiers:
+    """Where each of these holders would get each chunk."""
+    elsewhere = np.where(sighting.tiers.any(axis=1), PEER, _MISSING).astype(np.uint8)
+    own = sighting.tiers.T[columns]
+    return np.where(own, own, elsewhere).take(sighting.rows, axis=1)
+
+
+def _count_by_tier(model: Model, groups: list[Tiers]) -> npt.NDArray[np.intp]:
     windows = [trailing_chunks(group, model.chunk_tokens) for group in model.groups]
     usable = np.logical_and.reduce([_usable(tiers, window) for tiers, window in zip(groups, windows, strict=True)])
     chunks = usable.shape[1]
@@ -28,22 +51,6 @@ def cached_chunks(placement: Placement, model: Model, hashes: bytes, rank_holder
         np.maximum(worst, tiers if window is None else tiers * (positions >= lengths - window), out=worst)
     worst *= positions < lengths
     return np.stack([np.count_nonzero(worst == tier, axis=1) for tier in (HOST, DISK, PEER)], axis=1)
-
-
-def _tiers_by_group(placement: Placement, model: Model, hashes: bytes, rank_holders: Holders) -> list[Tiers]:
-    """For each layer group, the worst tier over the ranks, by engine and chunk."""
-    holders = placement.holders
-    columns = np.zeros(placement.holder_limit, np.intp)
-    columns[holders] = np.arange(len(holders))
-    groups: dict[int, Tiers] = {}
-    for position, namespace in enumerate(namespace_digests(model)):
-        rank, group = divmod(position, len(model.groups))
-        tiers, rows = placement.find(placement_ids(namespace, hashes), holders)
-        elsewhere = np.where(tiers.any(axis=1), PEER, _MISSING).astype(np.uint8)
-        own = tiers.T[columns[rank_holders[:, rank]]]
-        seen = np.where(own, own, elsewhere).take(rows, axis=1)
-        groups[group] = np.maximum(groups[group], seen) if rank else seen
-    return list(groups.values())
 
 
 def _usable(tiers: Tiers, window: int | None) -> npt.NDArray[np.bool_]:

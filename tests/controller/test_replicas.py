@@ -1,5 +1,6 @@
 """Two real replicas over a real etcd, all under TLS. Failures that take seconds are in tests/faults."""
 
+import queue
 import random
 
 import grpc
@@ -110,6 +111,26 @@ def stream_of(name):
         ReportRequest(entry=JournalEntry(number=1, host=bytes(range(64)))),
         ReportRequest(entry=JournalEntry(number=2, removed=bytes(range(8)), snapshot_start=1)),
     ]
+
+
+def test_a_stream_at_one_replica_is_fenced_by_a_newer_one_at_another(replicas, certs):
+    join, _, entry, _ = stream_of("fenced")
+    requests = queue.SimpleQueue()
+    with (
+        network_channel(replicas[0].address, certs / "node", "controller") as old_channel,
+        network_channel(replicas[1].address, certs / "node", "controller") as new_channel,
+    ):
+        old = ControllerServiceStub(old_channel).Report(iter(requests.get, None))
+        for request in (join, entry):
+            requests.put(request)
+            next(old)
+        join.join.epoch, join.join.resume.epoch, join.join.resume.number = 2, 1, 1
+        [answer] = ControllerServiceStub(new_channel).Report(iter([join]))
+        assert answer.resumed
+        requests.put(ReportRequest(entry=JournalEntry(number=2)))
+        requests.put(None)
+        with pytest.raises(grpc.RpcError, match="a newer stream has taken over"):
+            next(old)
 
 
 def test_malformed_and_out_of_order_messages_get_clear_errors_and_damage_nothing(replicas, certs):

@@ -143,22 +143,26 @@ def test_replicas_answer_without_etcd_and_placement_is_rebuilt_when_it_returns(r
     rig.settle(timeout_s=DEATH_S)
 
 
-def test_a_replica_that_sleeps_through_a_compaction_catches_up(rig):
-    rig.replicas[0].freeze()
-    try:
-        # Long enough for etcd to end the watch, or to stop sending on it.
-        for member in rig.etcd:
-            member.stop()
-            member.start()
-        rig.churn()
-        rig.settle(rig.replicas[1:])
-        etcdctl(rig.etcd[0], "put", "other", "key")
-        revision = etcdctl(rig.etcd[0], "get", "other")["header"]["revision"]
-        subprocess.run(["etcdctl", "--endpoints", rig.etcd[0].address, "compact", str(revision)], check=True)
-    finally:
-        rig.replicas[0].thaw()
-    rig.settle()
-    assert "were compacted" in rig.replicas[0].output() or rig.replicas[0].output().count("placements from etcd") > 1
+@pytest.mark.parametrize("later_changes", [0, 1])
+def test_a_replica_that_sleeps_through_a_compaction_catches_up(cluster, members, later_changes):
+    """With no later change, history is compacted to exactly the deletion that it missed."""
+    [etcd], tokens = cluster.etcd(), prompt(10)
+    sleeper, awake = (cluster.controller(etcd=[etcd]) for _ in range(2))
+    stays, leaves = (members.add(name, [awake]) for name in ("stays", "leaves"))
+    for node in (stays, leaves):
+        node.set(keys_of(tokens))
+    until(lambda: agree([sleeper, awake], [stays, leaves], tokens))
+    sleeper.freeze()
+    etcd.kill()
+    etcd.start()
+    until(lambda: awake.output().count("following etcd") > 1 and stays.reporter.connected and leaves.reporter.connected)
+    leaves.leave()
+    stays.set(keys_of(tokens)[:later_changes], DISK)
+    until(lambda: agree([awake], [stays], tokens))
+    revision = etcdctl(etcd, "get", "any")["header"]["revision"]
+    subprocess.run(["etcdctl", "--endpoints", etcd.address, "compact", "--physical", str(revision)], check=True)
+    sleeper.thaw()
+    until(lambda: agree([sleeper], [stays], tokens))
 
 
 def test_a_node_whose_records_are_damaged_reports_again(cluster, members):

@@ -141,7 +141,9 @@ class EtcdStore:
         return cluster
 
     async def _watch(self, cluster: Cluster) -> None:
-        create = rpc.WatchCreateRequest(**self._link.span(b""), start_revision=self._revision + 1, fragment=True)
+        # The last revision is applied again, which is harmless. Starting at the next would be unsafe: if history was
+        # compacted to exactly that one, etcd 3.4 accepts the watch, and leaves out that revision's deletions.
+        create = rpc.WatchCreateRequest(**self._link.span(b""), start_revision=self._revision, fragment=True)
         stream = self._link.watches.Watch()
         try:
             with contextlib.suppress(asyncio.InvalidStateError):
@@ -156,8 +158,7 @@ class EtcdStore:
 
     async def _apply(self, cluster: Cluster, response: Any) -> None:
         for event in response.events:
-            # If the watch breaks here, this revision is applied again from its start, which is harmless.
-            self._revision = event.kv.mod_revision - 1
+            self._revision = max(self._revision, event.kv.mod_revision - 1)
             if event.type == rpc.Event.DELETE:
                 cluster.delete(event.kv.key[len(self._link.prefix) :])
             else:
@@ -165,8 +166,7 @@ class EtcdStore:
                 await self._share_loop()
         cluster.flush()
         if response.events and not response.fragment:
-            self._revision += 1
-            self._writes.lag_s(self._revision)
+            self._revision = response.events[-1].kv.mod_revision
 
     async def _share_loop(self) -> None:
         if time.monotonic() - self._turn_started > _TURN_S:

@@ -9,14 +9,17 @@ from aetcd import rpc
 
 from kvmesh_api.errors import Unavailable
 from kvmesh_api.reports import MEMBER_TTL_S
+from kvmesh_controller.racing import until_first
 from kvmesh_controller.store.etcd_link import EtcdLink, status_of
 
 _RENEW_DEADLINE_S = 3.0
 """Long enough to change members; short enough for the node to find another replica before its lease ends."""
+_STREAMS = 32
+"""A stream carries one message in a turn of the loop, and a busy replica's turns are long."""
 
 
 class EtcdLeases:
-    """Renewals share one stream. Those that a failed member left unanswered go to the next."""
+    """Renewals share a few streams. Those that a failed member left unanswered go to the next."""
 
     def __init__(self, link: EtcdLink) -> None:
         self._link = link
@@ -49,11 +52,16 @@ class EtcdLeases:
                 del self._unanswered[lease]
 
     async def run(self) -> None:
-        """Carry renewals to the current member, until the stream breaks."""
+        """Carry renewals to the current member, until a stream breaks."""
         self._unsent = unsent = asyncio.Queue[int]()
         for lease in self._unanswered:
             unsent.put_nowait(lease)
+        try:
+            await until_first(*(self._carry(unsent) for _ in range(_STREAMS)))
+        finally:
+            self._unsent = None
 
+    async def _carry(self, unsent: asyncio.Queue[int]) -> None:
         async def requests() -> AsyncIterator[Any]:
             while True:
                 yield rpc.LeaseKeepAliveRequest(ID=await unsent.get())
@@ -64,5 +72,4 @@ class EtcdLeases:
                 if (answer := self._unanswered.get(response.ID)) and not answer.done():
                     answer.set_result(response.TTL > 0)
         finally:
-            self._unsent = None
             stream.cancel()
