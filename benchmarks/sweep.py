@@ -15,10 +15,10 @@ import numpy as np
 
 import kvmesh
 from benchmarks.compare.kvmesh_driver import Engine, Node
-from benchmarks.limits import Limits
 from benchmarks.report import Figure, publish
 from benchmarks.workload import CHUNK_TOKENS, Geometry, Pages, gbps, median_of, medians, new_prompt, seconds
 from kvmesh_api.v1.model_pb2 import HOST
+from kvmesh_cli.bench.limits import Limits
 from kvmesh_cli.certs import issue_all
 from kvmesh_cli.local import LocalCluster
 
@@ -50,14 +50,16 @@ def copies(cluster: LocalCluster, geometries: tuple[Geometry, ...]) -> Iterator[
             rates = medians(partial(_copy_rates, node, engine, pages, limits), rounds)
         for verb in ("Store", "Retrieve"):
             yield Figure(f"{verb}, {geometry.name}", rates[verb], "GB/s", "memcpy", rates["memcpy"])
-        yield Figure(f"Lookup, {geometry.name}", rates["Lookup"], "ms")
+        if geometry in SIZES:
+            yield Figure(f"Lookup, {geometry.name}", rates["Lookup"], "ms")
 
 
 def _copy_rates(node: Node, engine: Engine, pages: Pages, limits: Limits) -> dict[str, float]:
     node.clear_memory()
     pages.wipe()
     prompt, size_bytes = new_prompt(pages.geometry.tokens), pages.geometry.size_bytes
-    rates = {"Store": gbps(size_bytes, seconds(lambda: engine.store(prompt))), "memcpy": limits.memcpy()}
+    rates = {"Store": gbps(size_bytes, seconds(lambda: engine.store(prompt)))}
+    rates["memcpy"] = gbps(size_bytes, limits.memcpy_s())
     start = time.perf_counter()
     with engine.cache.lookup(prompt) as hit:
         rates["Lookup"] = (time.perf_counter() - start) * 1e3

@@ -10,16 +10,10 @@ from pathlib import Path
 
 from benchmarks.report import OUTPUT
 
-# Mooncake binds wildcard addresses, and no peer is to reach out or be reached.
-_ISOLATED = [
-    "unshare",
-    "--map-root-user",
-    "--net",
-    "sh",
-    "-c",
-    'PATH=$PATH:/usr/sbin; ip link set lo up && exec "$@"',
-    "-",
-]
+# Mooncake binds wildcard addresses, and no peer is to reach out or be reached. Nodes choose Reno over BBR for
+# themselves, so within the namespace everyone gets it.
+_SET_UP = 'PATH=$PATH:/usr/sbin; ip link set lo up && echo reno >/proc/sys/net/ipv4/tcp_congestion_control && exec "$@"'
+_ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", _SET_UP, "-"]
 _PEERS = Path(os.environ.get("KVMESH_DEV_CACHE", Path.home() / ".cache/kvmesh-dev")) / "peers"
 
 _SHARED = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo", "OPENBLAS_NUM_THREADS": "1", "no_proxy": "127.0.0.1"}

@@ -12,6 +12,7 @@ from benchmarks.compare import measures
 from benchmarks.compare.system import MEMORY_BYTES, PEER_MEMORY_BYTES, until
 from benchmarks.workload import BLOCK_AXIS, BLOCK_TOKENS, Pages
 from kvmesh_api.v1.model_pb2 import DISK, HOST
+from kvmesh_cli.bench.limits import Limits
 from kvmesh_cli.certs import issue_all
 from kvmesh_cli.local import LocalCluster
 
@@ -104,4 +105,4 @@ class KVMesh:
 
 
 if __name__ == "__main__":
-    measures.main(KVMesh(), limits=True)
+    measures.main(KVMesh(), Limits)

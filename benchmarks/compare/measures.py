@@ -9,12 +9,24 @@ import time
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.compare.system import Engine, Memory, Server, System, until
-from benchmarks.limits import Limits
-from benchmarks.workload import CHUNK_TOKENS, GEOMETRIES, LOOKUP_TOKENS, TINY, gbps, medians, new_prompt, seconds
+from benchmarks.workload import (
+    CHUNK_TOKENS,
+    GEOMETRIES,
+    LOOKUP_TOKENS,
+    TINY,
+    Geometry,
+    gbps,
+    medians,
+    new_prompt,
+    seconds,
+)
 
 Figures = dict[str, float]
+# `kvmesh_cli.bench.limits.Limits`, which the peers' environments do not have.
+MakeLimits = Callable[[int], Any] | None
 
 _IDLE_S = 3.0
 _RATE_S = 2.0
@@ -24,9 +36,9 @@ _RATE_BATCH = 256
 class Measures:
     """With `limits`, the machine's limits are timed in the same rounds, since its speed drifts by the second."""
 
-    def __init__(self, system: System, limits: bool) -> None:
+    def __init__(self, system: System, limits: MakeLimits) -> None:
         self._system = system
-        self._limits = cache(Limits) if limits else None
+        self._limits = cache(limits) if limits else None
         self._memory = cache(system.memory)
 
     def memory(self) -> Figures:
@@ -34,7 +46,7 @@ class Measures:
             server.clear_memory()
             prompt = new_prompt(geometry.tokens)
             store_s = seconds(lambda: engine.store(prompt))
-            limit = {f"memcpy {geometry.name}": self._limits(geometry.size_bytes).memcpy()} if self._limits else {}
+            limit = self._limit("memcpy", geometry, lambda limits: limits.memcpy_s())
             _wait_visible(engine, prompt)
             _, retrieve_s = _load(engine, prompt, self._memory(geometry))
             return limit | {
@@ -74,16 +86,15 @@ class Measures:
         def sample(server: Server, engine: Engine, prompt: list[int], directory: Path) -> Figures:
             server.clear_memory()
             _drop_page_cache(directory)
-            figures = {f"disk {geometry.name}": gbps(size_bytes, sum(_load(engine, prompt, self._memory(geometry))))}
-            if self._limits:
-                figures[f"direct read {geometry.name}"] = self._limits(size_bytes).direct_read(directory)
-            return figures
+            duration_s = sum(_load(engine, prompt, self._memory(geometry)))
+            limit = self._limit("direct read", geometry, lambda limits: limits.direct_read_s(directory))
+            return limit | {f"disk {geometry.name}": gbps(geometry.size_bytes, duration_s)}
 
         figures: Figures = {}
         # Beside the tables, since /tmp is often not a disk.
         with tempfile.TemporaryDirectory(dir="build") as name, self._system.server(Path(name) / "tier") as server:
             for geometry in GEOMETRIES:
-                size_bytes, prompt = geometry.size_bytes, new_prompt(geometry.tokens)
+                prompt = new_prompt(geometry.tokens)
                 chunks = server.chunks_on_disk() + geometry.tokens // CHUNK_TOKENS
                 with server.engine(self._memory(geometry)) as engine:
                     server.clear_memory()
@@ -97,8 +108,8 @@ class Measures:
             server.clear_memory()
             duration_s = sum(_load(engine, prompt, self._memory(geometry)))
             figures = {f"{transport} {geometry.name}": gbps(geometry.size_bytes, duration_s)}
-            if self._limits and transport == "tcp":
-                figures[f"loopback {geometry.name}"] = self._limits(geometry.size_bytes).tcp()
+            if transport == "tcp":
+                figures |= self._limit("loopback", geometry, lambda limits: limits.loopback_s())
             return figures
 
         figures: Figures = {}
@@ -120,8 +131,13 @@ class Measures:
         with self._system.pair("ucx") as (_, server):
             return figures | _idle_cost(server, "with a peer")
 
+    def _limit(self, name: str, geometry: Geometry, time_s: Callable[[Any], float]) -> Figures:
+        if not self._limits:
+            return {}
+        return {f"{name} {geometry.name}": gbps(geometry.size_bytes, time_s(self._limits(geometry.size_bytes)))}
 
-def main(system: System, limits: bool = False) -> None:
+
+def main(system: System, limits: MakeLimits = None) -> None:
     """A driver's entry point. Its arguments are a section, and the file to write that section's figures to."""
     section, output = sys.argv[1:]
     measure: Callable[[], Figures] = getattr(Measures(system, limits), section)

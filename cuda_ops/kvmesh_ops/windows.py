@@ -65,6 +65,9 @@ class Window(Band):
             return
         offsets, runs = addresses - self._low, target.reshape(-1, self.run_bytes)
         rows = offsets // self.run_bytes
+        if self._row_bytes == self.run_bytes:
+            self._rows(0, self.run_bytes).take(rows, 0, runs, "clip")  # the default mode would copy twice
+            return
         phases = offsets - rows * self.run_bytes
         changes = np.flatnonzero(phases[1:] != phases[:-1]) + 1
         rows_are_long = self._row_bytes >= _SHORTEST_ROW_BYTES
@@ -80,7 +83,7 @@ class Window(Band):
         """One call for each stretch of runs that are a whole number of runs apart, as one tensor's usually are."""
         for start, stop in itertools.pairwise([0, *changes.tolist(), len(runs)]):
             source = self._rows(phases.item(start), self.run_bytes)
-            source.take(rows[start:stop], 0, runs[start:stop], "clip")  # the default mode would copy twice
+            source.take(rows[start:stop], 0, runs[start:stop], "clip")
 
     def _gather_rows(self, first_rows: Int64s, runs: Bytes) -> None:
         within = np.arange(self.run_bytes // self._row_bytes)

@@ -1,22 +1,23 @@
-"""What the hardware does with no cache in the way. Each function returns seconds."""
+"""What the hardware does with no cache in the way."""
 
-import contextlib
-import errno
-import mmap
+import fcntl
 import os
 import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 ROUNDS = 3
+_PAGE_BYTES = 4096
 _PIECE_BYTES = 4 << 20
 _READERS = 8
+_STREAMS = 2
 
 
 def timed(action: Callable[[], object]) -> float:
@@ -25,43 +26,47 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def memcpy_s(size_bytes: int, threads: int) -> float:
-    source, target = (np.array_split(np.ones(size_bytes, np.uint8), threads) for _ in range(2))
-    return _best_s(threads, np.copyto, target, source)
+class Limits:
+    """Each method returns the seconds that it takes to move `size_bytes`."""
+
+    def __init__(self, size_bytes: int) -> None:
+        # NumPy asks for huge pages, as an arena does. Into small ones, a fast drive can read at under half its speed.
+        memory = np.ones(2 * size_bytes + _PAGE_BYTES, np.uint8)
+        self._source, self._target = memory[-memory.ctypes.data % _PAGE_BYTES :][: 2 * size_bytes].reshape(2, -1)
+        self._pool = ThreadPoolExecutor(_READERS)
+
+    def memcpy_s(self, threads: int = 2) -> float:
+        """Each thread has one contiguous share."""
+        return self._timed(np.copyto, np.array_split(self._target, threads), np.array_split(self._source, threads))
+
+    def direct_read_s(self, directory: Path) -> float:
+        """Parallel reads of a new file, past the page cache where the file system allows."""
+        offsets, piece = range(0, len(self._target), _PIECE_BYTES), os.urandom(_PIECE_BYTES)
+        with tempfile.TemporaryFile(dir=directory) as file:
+            file.writelines(piece for _ in offsets)
+            file.flush()
+            os.fsync(file)
+            with suppress(OSError):
+                fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+            buffers = [[self._target[offset : offset + _PIECE_BYTES].data] for offset in offsets]
+            return min(self._timed(os.preadv, [file.fileno()] * len(offsets), buffers, offsets) for _ in range(ROUNDS))
+
+    def loopback_s(self) -> float:
+        """Two plain TCP streams, with no checksum and no copy into pages."""
+        with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as streams:
+            ends = [streams.enter_context(socket.create_connection(listener.getsockname())) for _ in range(_STREAMS)]
+            ends += [streams.enter_context(listener.accept()[0]) for _ in range(_STREAMS)]
+            shares = [*self._source.reshape(_STREAMS, -1), *self._target.reshape(_STREAMS, -1)]
+            moves = [socket.socket.sendall] * _STREAMS + [_receive_all] * _STREAMS
+            return self._timed(lambda move, end, share: move(end, share.data), moves, ends, shares)
+
+    def _timed(self, work: Callable[..., object], *arguments: Iterable[Any]) -> float:
+        return timed(lambda: list(self._pool.map(work, *arguments)))
 
 
-def direct_read_s(directory: Path, size_bytes: int) -> float:
-    """Parallel reads of a new file, past the page cache where the file system allows."""
-    offsets = range(0, size_bytes, _PIECE_BYTES)
-    memory = mmap.mmap(-1, len(offsets) * _PIECE_BYTES, mmap.MAP_PRIVATE)
-    # As an arena does. Into small pages, a fast drive can read at under half of its speed.
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    buffer, piece = memoryview(memory), os.urandom(_PIECE_BYTES)
-    with tempfile.NamedTemporaryFile(dir=directory) as file:
-        for _ in offsets:
-            file.write(piece)
-        file.flush()
-        os.fsync(file.fileno())
-        with open(file.name, "rb", buffering=0, opener=_open_direct) as reader:
-            return _best_s(
-                _READERS, lambda at: os.preadv(reader.fileno(), [buffer[at : at + _PIECE_BYTES]], at), offsets
-            )
-
-
-def loopback_s(size_bytes: int) -> float:
-    """One plain TCP stream."""
-    sent, received = np.ones(size_bytes, np.uint8), np.ones(size_bytes, np.uint8)
-
-    def receive() -> None:
-        rest = received.data
-        while rest:
-            rest = rest[receiver.recv_into(rest, 0, socket.MSG_WAITALL) :]
-
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as sender:
-        receiver, _ = listener.accept()
-        with receiver:
-            return _best_s(2, lambda side: side(), [lambda: sender.sendall(sent.data), receive])
+def _receive_all(stream: socket.socket, rest: Any) -> None:
+    while rest:
+        rest = rest[stream.recv_into(rest, 0, socket.MSG_WAITALL) :]
 
 
 def cuda_copy_s(size_bytes: int, source: str, target: str) -> float:
@@ -78,17 +83,3 @@ def cuda_copy_s(size_bytes: int, source: str, target: str) -> float:
         torch.cuda.synchronize()
 
     return min(timed(copy) for _ in range(ROUNDS + 1))
-
-
-def _best_s(threads: int, work: Callable[..., object], *arguments: Iterable[Any]) -> float:
-    with ThreadPoolExecutor(threads) as pool:
-        return min(timed(lambda: list(pool.map(work, *arguments))) for _ in range(ROUNDS))
-
-
-def _open_direct(path: str, flags: int) -> int:
-    try:
-        return os.open(path, flags | os.O_DIRECT)
-    except OSError as error:
-        if error.errno != errno.EINVAL:
-            raise
-        return os.open(path, flags)

@@ -34,8 +34,8 @@ def host_tier(engine: Engine, gpu: bool) -> Iterator[Measurement]:
         yield Measurement("host store", store_s, "pinned copy", limits.cuda_copy_s(engine.size_bytes, "cuda", "cpu"))
         yield Measurement("host load", load_s, "pinned copy", limits.cuda_copy_s(engine.size_bytes, "cpu", "cuda"))
     else:
-        threads = Crew().threads
-        limit = f"memcpy on {threads} threads", limits.memcpy_s(engine.size_bytes, threads)
+        threads, bare = Crew().threads, limits.Limits(engine.size_bytes)
+        limit = f"memcpy on {threads} threads", min(bare.memcpy_s(threads) for _ in range(limits.ROUNDS))
         yield from (Measurement("host store", store_s, *limit), Measurement("host load", load_s, *limit))
 
 
@@ -57,7 +57,7 @@ def disk_tier(engine: Engine, directory: Path) -> Iterator[Measurement]:
         engine.store(cache)
         _wait_for("the chunks to be written to disk", lambda: _is_full(admin, DISK, engine))
         load_s = _load_s(engine, cache, lambda: admin.clear(tiers=["host"]))
-    yield Measurement("disk load", load_s, "direct read", limits.direct_read_s(directory, engine.size_bytes))
+    yield Measurement("disk load", load_s, "direct read", limits.Limits(engine.size_bytes).direct_read_s(directory))
 
 
 def peer_tier(engine: Engine) -> Iterator[Measurement]:
@@ -73,9 +73,9 @@ def peer_tier(engine: Engine) -> Iterator[Measurement]:
             _wait_for("the controller to hear of them", lambda: placement.status().controller.placements >= chunks)
             load_s = _load_s(engine, ours, admin.clear)
             transport = admin.status().nodes[0].peers[0].transport
-    yield Measurement(
-        f"peer load ({transport})", load_s, "one loopback TCP stream", limits.loopback_s(engine.size_bytes)
-    )
+    bare = limits.Limits(engine.size_bytes)
+    bare_s = min(bare.loopback_s() for _ in range(limits.ROUNDS))
+    yield Measurement(f"peer load ({transport})", load_s, "two loopback TCP streams", bare_s)
 
 
 @contextmanager
