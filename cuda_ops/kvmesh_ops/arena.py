@@ -48,7 +48,7 @@ class Arena:
     def touch(self, offset: int, length: int) -> None:
         """Allocate these bytes now, charged to this process's cgroup and not to the first client that writes them."""
         with self.views([(offset, length)])[0]:
-            virtual_memory.populate(self.address + offset, length)
+            virtual_memory.populate(self.address + offset, length, make_huge=True)
 
     def views(self, extents: Iterable[tuple[int, int]]) -> list[memoryview]:
         views = []

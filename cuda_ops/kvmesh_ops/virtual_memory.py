@@ -61,14 +61,18 @@ def unmap(address: int, size_bytes: int) -> None:
     _libc.munmap(address, size_bytes)
 
 
-def populate(address: int, size_bytes: int) -> None:
-    """Fault in part of a shared mapping, in huge pages if there are any, and leave its contents alone."""
+def populate(address: int, size_bytes: int, *, make_huge: bool = False) -> None:
+    """Fault in part of a shared mapping, and leave its contents alone.
+
+    Only the memory's owner should `make_huge`, since the new pages are charged to whoever asks for them.
+    """
     end = address + size_bytes
     for start in range(address - address % mmap.PAGESIZE, end, _STEP_BYTES):
         step_bytes = min(_STEP_BYTES, end - start)
-        # The kernel collapses only huge pages that are not wholly empty.
-        view(start, [step_bytes])[::HUGE_PAGE_BYTES].max()
-        _advise(start, step_bytes, _MADV_COLLAPSE)
+        if make_huge:
+            for page in range(start, start + step_bytes, HUGE_PAGE_BYTES):
+                _advise(page, mmap.PAGESIZE, _MADV_POPULATE_READ)  # the kernel will not collapse a wholly empty one
+            _advise(start, step_bytes, _MADV_COLLAPSE)
         # Shared memory is allocated, and mapped for writing, by a read too; and reads fault many pages at a time.
         failure = _advise(start, step_bytes, _MADV_POPULATE_READ)
         if failure == errno.EINVAL:  # Linux before 5.14

@@ -38,6 +38,12 @@ def test_memory_comes_only_with_touch_which_keeps_what_was_written(arena):
     assert os.pread(arena.fd, 5, 4) == b"\0abc\0"
 
 
+def test_both_sides_map_the_arena_where_huge_pages_can_lie(arena):
+    mapping = Mapping(os.dup(arena.fd), arena.size_bytes, MIB)
+    assert arena.address % (2 * MIB) == mapping.address % (2 * MIB) == 0
+    mapping.close()
+
+
 def test_a_client_cannot_resize_the_arena(arena):
     for size_bytes in (0, 32 * MIB):
         with pytest.raises(PermissionError):
