@@ -34,6 +34,15 @@ test-deploy: $(VENV) etcd
 	scripts/install_tool.sh prometheus prometheus prometheus
 	.venv/bin/pytest tests/deploy
 
+# Separate runs, since each imports another engine.
+test-engines: $(VENV) etcd
+	.venv/bin/pytest tests/engines/test_*.py
+	scripts/sglang_env.sh
+	$(KVMESH_DEV_CACHE)/sglang/bin/pytest tests/engines/sglang
+	.venv/bin/python scripts/vllm_cpu_env.py
+	.venv/bin/pytest tests/engines/vllm_scheduler
+	.venv/bin/pytest tests/engines/vllm_real
+
 test-faults: $(VENV) etcd
 	scripts/install_tool.sh ip - iproute2
 	.venv/bin/pytest tests/faults
