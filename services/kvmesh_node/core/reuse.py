@@ -22,6 +22,8 @@ _BUCKET_OF_AGE = np.repeat(np.arange(len(_STARTS)), _WIDTHS)
 
 # An estimate leans on a coarser one until it rests on about this many requests.
 _PRIOR_REQUESTS = 4
+# Until the data says otherwise, what has been used often will be used again.
+_HUNCH = (1.0 + np.indices((*SHAPE, 1))[0]).astype(np.float64)
 # Estimates are noisy, so we favour the young: a small difference in worth leaves the order of LRU as it is.
 _RECENCY = (np.arange(HORIZON_TICKS) + 4.0) ** (-1 / 3)
 
@@ -81,7 +83,7 @@ class ReuseModel:
 def _rates(uses: _Table, exposure: _Table, prior_keys: float) -> _Table:
     """Start from one curve over age. Scale it by each feature, then by kind, then by cell, as far as the data bears."""
     features, age = set(range(len(SHAPE))), len(SHAPE)
-    rates: _Table = (uses.sum(tuple(features)) + 1e-6) / (exposure.sum(tuple(features)) + 1) * np.ones_like(uses)
+    rates: _Table = _HUNCH * (uses.sum(tuple(features)) + 1e-6) / ((exposure * _HUNCH).sum(tuple(features)) + 1)
     steps = [((*(features - {one}), age), prior_keys / 4) for one in features]
     for pooled, prior in [*steps, ((age,), prior_keys), ((), prior_keys)]:
         rates *= (uses.sum(pooled, keepdims=True) + prior) / ((exposure * rates).sum(pooled, keepdims=True) + prior)
