@@ -1,5 +1,6 @@
 """Which engine should take a request. No I/O: the controller and trace replay drive the same class."""
 
+import math
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -10,15 +11,18 @@ MAX_ROUTED_CHUNKS = 4096
 PENDING_S = 10.0
 """How long a routed request stands in for the chunks that it will store."""
 
-_MAX_PENDING_CHUNKS = 1 << 17
+_MAX_REMEMBERED_CHUNKS = 1 << 17
 
 _MAX_ENGINES = 1 << 14
 _HALF_LIFE_S = 10.0
 _DISK_COST, _PEER_COST = 0.1, 0.25
 """Of loading a token, against computing it."""
+_FAMILIAR_SAVING = 0.5
+"""Of a token that was once routed to an engine, and has since been evicted from its node. The engine may still have it,
+and only that node's eviction policy can learn from its return."""
 _REQUEST_TOKENS = 256
 """The load of a request beyond its tokens, so that short ones are spread too."""
-_LOAD_COST = 0.02
+_LOAD_COST = 0.01
 """Of a token of an engine's load, against computing one."""
 
 
@@ -48,18 +52,17 @@ class Router:
     """Ranks engines by the work that they would have left, plus a share of their load.
 
     Load is what an engine says it is running, plus what was lately routed to it, which it may not have seen yet.
-    In a sum, a cached prefix buys an engine a lead of a dozen requests at most, so a hot prefix spreads.
+    In a sum, a cached prefix buys an engine a bounded lead over the others, so a hot prefix spreads.
     """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._pending: OrderedDict[tuple[Hashable, Hashable], float] = OrderedDict()
+        self._sent_at: OrderedDict[tuple[Hashable, Hashable], float] = OrderedDict()
         self._routed: OrderedDict[Hashable, tuple[float, float]] = OrderedDict()
 
     def rank(self, candidates: Sequence[Candidate], tokens: int) -> list[Ranked]:
         """Best first, for a request of that many tokens. Changes no ranking that follows."""
         now = self._clock()
-        self._forget(now)
         return sorted((self._cost(one, tokens, now) for one in candidates), key=lambda one: one.cost)
 
     def routed(self, chosen: Ranked, tokens: int) -> None:
@@ -69,32 +72,30 @@ class Router:
         self._routed.move_to_end(engine)
         # The tail goes in first, so that what is left of a prefix is always its head.
         for one in reversed(chosen.candidate.hashes[:MAX_ROUTED_CHUNKS]):
-            self._pending[engine, one] = now
-            self._pending.move_to_end((engine, one))
-        self._forget(now)
+            self._sent_at[engine, one] = now
+            self._sent_at.move_to_end((engine, one))
+        while len(self._sent_at) > _MAX_REMEMBERED_CHUNKS:
+            self._sent_at.popitem(last=False)
+        if len(self._routed) > _MAX_ENGINES:
+            self._routed.popitem(last=False)
 
     def _cost(self, candidate: Candidate, tokens: int, now: float) -> Ranked:
-        local = candidate.host_tokens + candidate.disk_tokens
-        pending = max(self._pending_chunks(candidate) * candidate.chunk_tokens - local, 0)
-        from_peers = max(candidate.peer_tokens - pending, 0)
-        to_compute = max(tokens - local - pending - from_peers, 0)
-        work = to_compute + _DISK_COST * candidate.disk_tokens + _PEER_COST * from_peers
-        load = candidate.running_tokens + self._recent_tokens(candidate.engine, now)
-        return Ranked(candidate, pending, work + _LOAD_COST * load)
+        engine, hashes, _, host, disk, from_peers, running = candidate
+        local, pending, familiar = host + disk, 0, 0
+        if hashes and (engine, hashes[0]) in self._sent_at:
+            pending = max(self._tokens_sent(candidate, now - PENDING_S) - local, 0)
+            from_peers = max(from_peers - pending, 0)
+            familiar = max(self._tokens_sent(candidate, -math.inf) - local - pending - from_peers, 0)
+        to_compute = tokens - local - pending - from_peers - _FAMILIAR_SAVING * familiar
+        work = to_compute + _DISK_COST * disk + _PEER_COST * from_peers
+        return Ranked(candidate, pending, work + _LOAD_COST * (running + self._recent_tokens(engine, now)))
 
-    def _pending_chunks(self, candidate: Candidate) -> int:
-        engine, hashes = candidate.engine, candidate.hashes
-        if not hashes or (engine, hashes[0]) not in self._pending:
-            return 0
-        return bisect_left(hashes, True, key=lambda one: (engine, one) not in self._pending)
+    def _tokens_sent(self, candidate: Candidate, since: float) -> int:
+        """The leading tokens that have been routed to this engine after that time."""
+        engine, sent_at = candidate.engine, self._sent_at
+        chunks = bisect_left(candidate.hashes, True, key=lambda one: sent_at.get((engine, one), since) <= since)
+        return chunks * candidate.chunk_tokens
 
     def _recent_tokens(self, engine: Hashable, now: float) -> float:
         tokens, at = self._routed.get(engine, (0.0, now))
-        return float(tokens * 0.5 ** ((now - at) / _HALF_LIFE_S))
-
-    def _forget(self, now: float) -> None:
-        pending = self._pending
-        while pending and (len(pending) > _MAX_PENDING_CHUNKS or next(iter(pending.values())) < now - PENDING_S):
-            pending.popitem(last=False)
-        while len(self._routed) > _MAX_ENGINES:
-            self._routed.popitem(last=False)
+        return tokens * math.exp2((at - now) / _HALF_LIFE_S)

@@ -84,11 +84,20 @@ def test_a_routed_request_draws_its_like_until_it_should_have_been_stored():
 def test_one_hot_prefix_does_not_pile_onto_one_engine(engines, shared_chunks):
     rig, shared, served = Rig(*map(str, range(engines))), list(range(256 * shared_chunks)), Counter()
     hashes, keys = hash_tokens(shared, 256).hashes, keys_of(shared, model())
-    for _ in range(160):
+    for _ in range(400):
         served[chosen := rig.order(tokens=[], hashes=hashes, chunk_tokens=256, dry_run=False)[0]] += 1
         rig.hold(chosen, keys)
         rig.now += 0.05
-    assert max(served.values()) <= 1.2 * 160 / engines
+    assert max(served.values()) <= 1.2 * 400 / engines
+
+
+def test_a_prefix_that_has_been_evicted_everywhere_goes_back_to_the_engine_that_had_it():
+    rig = Rig("a", "b", "c")
+    rig.route(tokens=TOKENS[::-1], dry_run=False)
+    chosen = rig.order(dry_run=False)[0]
+    rig.now += 600
+    best = rig.route()[0]
+    assert (best.status.engine.id, best.host_tokens, best.pending_tokens) == (chosen, 0, 0)
 
 
 def test_reported_load_counts():
