@@ -2,14 +2,17 @@
 ARG PYTHON=python:3.12-slim-bookworm
 
 FROM ${PYTHON} AS build
-ARG EXTRAS=server,ucx,gpu
+ARG EXTRAS=server,gpu
 COPY . /source
-RUN python -m venv /opt/kvmesh && /opt/kvmesh/bin/pip install --no-cache-dir "/source[${EXTRAS}]"
+# NIXL asks for torch, several gigabytes that a node never imports, so it goes in without its dependencies.
+RUN python -m venv /opt/kvmesh \
+    && /opt/kvmesh/bin/pip install --no-cache-dir "/source[${EXTRAS}]" \
+    && /opt/kvmesh/bin/pip install --no-cache-dir --no-deps "$(grep -o 'nixl-cu12==[0-9.]*' /source/pyproject.toml)"
 
 FROM ${PYTHON}
-# UCX comes in NIXL's wheel, and loads the RDMA drivers from the system. Triton builds its launcher with gcc.
+# UCX comes in NIXL's wheel, and loads the RDMA drivers from the system.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ibverbs-providers libibverbs1 librdmacm1 gcc libc6-dev \
+    && apt-get install --yes --no-install-recommends ibverbs-providers libibverbs1 librdmacm1 \
     && rm -rf /var/lib/apt/lists/* \
     && groupadd --gid 10001 kvmesh \
     && useradd --uid 10001 --gid 10001 --home-dir /tmp --no-create-home kvmesh
