@@ -6,6 +6,7 @@ Two nodes on loopback, and the public Python API. The prefill is a pause for eac
 import time
 
 import kvmesh
+from benchmarks.compare.kvmesh_driver import Node
 from benchmarks.report import Figure, publish
 from benchmarks.workload import BLOCK_AXIS, BLOCK_TOKENS, GEOMETRIES, Geometry, Pages, median_of, new_prompt
 from kvmesh_cli.local import LocalCluster
@@ -35,7 +36,7 @@ def decoder_wait_s(prefill: kvmesh.Cache, decode: kvmesh.Cache, pages: Pages, de
 def measure(geometry: Geometry) -> Figure:
     pages = Pages(geometry)
     with LocalCluster() as cluster:
-        nodes = [cluster.node(listen=True, host_memory=f"{3 * geometry.size_bytes >> 20}MiB") for _ in range(2)]
+        nodes = [Node(cluster, listen=True, memory_bytes=5 * geometry.size_bytes // 2) for _ in range(2)]
         with kvmesh.connect(nodes[0].socket) as first, kvmesh.connect(nodes[1].socket) as second:
             prefill, decode = (
                 client.register(pages.tensors, model="m", weights="w", block_tokens=BLOCK_TOKENS, block_axis=BLOCK_AXIS)

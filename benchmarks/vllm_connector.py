@@ -1,4 +1,6 @@
-"""What the connector costs real vLLM on a CPU, beside LMCache's. Needs scripts/vllm_cpu_env.py and the peers.
+"""What the connector costs real vLLM on a CPU, beside LMCache's.
+
+It needs scripts/{vllm_cpu_env.py,install_peers.sh}.
 
 python -m benchmarks.vllm_connector [hit] [misses] [scheduling]
 """
@@ -12,6 +14,7 @@ from typing import Any
 
 from scripts import vllm_cpu_env
 
+from benchmarks.compare.kvmesh_driver import Node
 from benchmarks.report import Figure, publish
 from kvmesh_cli.local import LocalCluster
 
@@ -43,7 +46,7 @@ def run_engine(measurement: str, connector: dict[str, Any], variables: dict[str,
 def with_kvmesh(measurement: str) -> dict[str, float]:
     with LocalCluster() as cluster:
         connector = {"kv_connector": "KVMeshConnector", "kv_connector_module_path": "kvmesh.vllm"}
-        return run_engine(measurement, connector, {"KVMESH_SOCKET": str(cluster.node(host_memory="1GiB").socket)})
+        return run_engine(measurement, connector, {"KVMESH_SOCKET": str(Node(cluster, memory_bytes=1 << 30).socket)})
 
 
 def with_lmcache(measurement: str) -> dict[str, float]:

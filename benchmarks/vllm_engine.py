@@ -129,7 +129,7 @@ def scheduling(transfer_config: dict[str, Any]) -> dict[str, float]:
             steps.append(calls_s)
 
     engine.after_step = after_step
-    engine.generate([prompt(random.randrange(16, 528)) for _ in range(RUNNING_REQUESTS)], 128)
+    engine.generate([prompt(random.randrange(16, 2064)) for _ in range(RUNNING_REQUESTS)], 256)
     return {"step_s": statistics.mean(steps)}
 
 

@@ -1,7 +1,7 @@
 """What the scheduler and its workers tell each other, inside vLLM's own messages."""
 
 from dataclasses import dataclass, field
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -11,8 +11,19 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 import kvmesh
 
-Tables: TypeAlias = dict[str, list[int | None]]
-"""Block ids by layer group."""
+
+class Run(NamedTuple):
+    """Part of a block table, from position `first` on. Block 0 is vLLM's stand-in for no block."""
+
+    first: int
+    blocks: list[int]
+
+    def table(self) -> list[int | None]:
+        return [*[None] * self.first, *(block or None for block in self.blocks)]
+
+
+Runs: TypeAlias = dict[str, Run]
+"""By layer group. Whole tables would cost the scheduler time in proportion to a sequence's length."""
 
 Adapter: TypeAlias = tuple[int, str]
 """vLLM's id for a LoRA adapter, and the fingerprint of its contents."""
@@ -47,7 +58,7 @@ class Load:
 
     request_id: str
     source: kvmesh.Hit | tuple[str, kvmesh.Prefix]
-    tables: Tables
+    runs: Runs
     start: int
     end: int
     adapter: Adapter | None
@@ -58,7 +69,7 @@ class Save:
     """The tokens of `prefix` from `start` on. With a ticket they are published for a decoder."""
 
     prefix: kvmesh.Prefix
-    tables: Tables
+    runs: Runs
     start: int
     adapter: Adapter | None
     destination: str

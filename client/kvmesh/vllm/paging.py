@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from vllm.config import VllmConfig
 from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
 
 import kvmesh
-from kvmesh.vllm.messages import Tables
+from kvmesh.vllm.messages import Run, Runs
 from kvmesh.vllm.uncached import Uncacheable
 from kvmesh_api.limits import CHUNK_TOKENS
 
@@ -33,11 +34,11 @@ class PagedGroup:
     def with_layers(self, layers: Sequence[str] = ()) -> kvmesh.Group:
         return kvmesh.Group(self.name, tuple(layers), self.block_tokens, self.window_tokens, self.state)
 
-    def table(self, block_ids: Sequence[int], start: int, end: int) -> list[int | None]:
-        """The blocks of tokens `start` to `end`, at their positions. Block 0 is vLLM's stand-in for no block."""
+    def run(self, blocks: KVCacheBlocks, start: int, end: int) -> Run:
+        """The blocks of tokens `start` to `end`."""
         stop = -(-end // self.block_tokens)
         first = stop - 1 if self.state else start // self.block_tokens
-        return [*[None] * first, *(block or None for block in block_ids[first:stop])]
+        return Run(first, [block.block_id for block in blocks.blocks[self.index][first:stop]])
 
 
 class Paging:
@@ -84,8 +85,8 @@ class Paging:
         return max(min([blocks, *windows]), 1) * self.block_tokens
 
 
-def tables_of(groups: Sequence[PagedGroup], block_ids: Sequence[Sequence[int]], start: int, end: int) -> Tables:
-    return {group.name: group.table(block_ids[group.index], start, end) for group in groups}
+def runs_of(groups: Sequence[PagedGroup], blocks: KVCacheBlocks, start: int, end: int) -> Runs:
+    return {group.name: group.run(blocks, start, end) for group in groups}
 
 
 def _check_model(config: VllmConfig, kv_config: specs.KVCacheConfig) -> None:

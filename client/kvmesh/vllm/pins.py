@@ -45,7 +45,7 @@ class Pins:
         return oldest is not None and time.monotonic() - oldest.since < _PROMPT_S
 
     def add(self, save: Save) -> None:
-        blocks = [self._pool.blocks[block] for table in save.tables.values() for block in table if block]
+        blocks = [self._pool.blocks[block] for run in save.runs.values() for block in run.blocks if block]
         self._pool.touch(blocks)
         self._pinned_blocks += len(blocks)
         save_id = next(self._ids)

@@ -8,8 +8,8 @@ from vllm.v1.core.sched.output import SchedulerOutput
 
 import kvmesh
 from kvmesh.vllm.hand_off import HandOff, HandOffs
-from kvmesh.vllm.messages import Save, Tables
-from kvmesh.vllm.paging import Paging, tables_of
+from kvmesh.vllm.messages import Run, Runs, Save
+from kvmesh.vllm.paging import Paging, runs_of
 from kvmesh.vllm.pins import Pins
 from kvmesh.vllm.sequence import Sequence
 
@@ -50,8 +50,8 @@ class Saver:
         chunks = min(wanted, self._pins.room_for(self._blocks_per_chunk))
         if chunks:
             end = sequence.saved_tokens = start + chunks * chunk_tokens
-            tables = tables_of(self._paging.attention, self._block_ids(sequence), start, end)
-            self._pins.add(Save(sequence.hash_to(end).head(end), tables, start, sequence.adapter, destination))
+            runs = runs_of(self._paging.attention, self._blocks.get_blocks(sequence.request.request_id), start, end)
+            self._pins.add(Save(sequence.hash_to(end).head(end), runs, start, sequence.adapter, destination))
         if last and chunks < wanted:
             self._counts["dropped_stores"] += 1
 
@@ -59,15 +59,15 @@ class Saver:
         """Save the recurrent states that vLLM offers. A state's place in the block table says nothing of its age."""
         chunk_tokens = self._paging.chunk_tokens
         groups = {group.index: group for group in self._paging.groups}
-        states: dict[int, Tables] = {}
+        states: dict[int, Runs] = {}
         for index, block, end in offers:
             if index in groups and end % chunk_tokens == 0:
                 before = end // groups[index].block_tokens - 1
-                states.setdefault(end, {})[groups[index].name] = [*[None] * before, block]
-        for end, tables in states.items():
-            if self._pins.room_for(len(tables)):
+                states.setdefault(end, {})[groups[index].name] = Run(before, [block])
+        for end, runs in states.items():
+            if self._pins.room_for(len(runs)):
                 prefix = sequence.hash_to(end).head(end)
-                self._pins.add(Save(prefix, tables, end - chunk_tokens, sequence.adapter, destination))
+                self._pins.add(Save(prefix, runs, end - chunk_tokens, sequence.adapter, destination))
             else:
                 self._counts["dropped_stores"] += 1
 
@@ -80,12 +80,8 @@ class Saver:
         # In a later step, a window's first blocks may be gone.
         in_time = sequence.request.num_computed_tokens <= prefix.tokens
         if in_time and not hand_off.ticket and self._hand_offs.issue_ticket(hand_off, view):
-            tables = tables_of(self._paging.groups, self._block_ids(sequence), 0, prefix.tokens)
-            self._pins.add(Save(prefix, tables, 0, sequence.adapter, hand_off.destination, hand_off.ticket))
+            runs = runs_of(self._paging.groups, self._blocks.get_blocks(sequence.request.request_id), 0, prefix.tokens)
+            self._pins.add(Save(prefix, runs, 0, sequence.adapter, hand_off.destination, hand_off.ticket))
             sequence.saved_tokens = prefix.chunks * prefix.chunk_tokens
             self._counts["published_hand_offs"] += 1
         self.save(sequence, computed_tokens)
-
-    def _block_ids(self, sequence: Sequence) -> tuple[list[int], ...]:
-        block_ids: tuple[list[int], ...] = self._blocks.get_block_ids(sequence.request.request_id)
-        return block_ids

@@ -23,7 +23,7 @@ from kvmesh.vllm.epochs import Epochs
 from kvmesh.vllm.hand_off import HandOffs
 from kvmesh.vllm.hooks import around_calls
 from kvmesh.vllm.messages import Adapter, Introduction, Load, Naming, Step
-from kvmesh.vllm.paging import Paging, tables_of
+from kvmesh.vllm.paging import Paging, runs_of
 from kvmesh.vllm.pins import Pins
 from kvmesh.vllm.saver import Saver
 from kvmesh.vllm.sequence import Sequence
@@ -98,8 +98,8 @@ class SchedulerSide:
         assert source is not None
         start = sequence.local_tokens
         end = sequence.loading_tokens = start + external_tokens
-        tables = tables_of(self._paging.groups, blocks.get_block_ids(), start, end)
-        self._loads.append(Load(request_id, source, tables, start, end, sequence.adapter))
+        runs = runs_of(self._paging.groups, blocks, start, end)
+        self._loads.append(Load(request_id, source, runs, start, end, sequence.adapter))
 
     def sources(self, request: Request) -> dict[str, int]:
         """The tokens of the hit that is being loaded, by tier."""

@@ -101,8 +101,8 @@ class WorkerSide:
             if valid_tokens >= load.end:
                 continue
             if self._paging.plain:
-                (table,) = load.tables.values()
-                self._invalid_blocks.update(filter(None, table[valid_tokens // self._paging.block_tokens :]))
+                (run,) = load.runs.values()
+                self._invalid_blocks.update(run.blocks[valid_tokens // self._paging.block_tokens - run.first :])
             else:
                 results.failed_recving.add(load.request_id)
         return results
@@ -192,13 +192,19 @@ class WorkerSide:
 
     def _load(self, cache: kvmesh.Cache, load: Load) -> Future[int]:
         if isinstance(load.source, kvmesh.Hit):
-            return cache.retrieve(load.source, load.tables, skip_tokens=load.start, limit_tokens=load.end)
+            return cache.retrieve(load.source, _tables(load), skip_tokens=load.start, limit_tokens=load.end)
         ticket, prefix = load.source
         # Other ranks and other samples may pull the same shard. The scheduler ends the hand-off.
-        return cache.pull(ticket, prefix, load.tables, skip_tokens=load.start, keep=True)
+        return cache.pull(ticket, prefix, _tables(load), skip_tokens=load.start, keep=True)
 
     def _save(self, cache: kvmesh.Cache, save: Save) -> Future[Any]:
         if save.ticket:
             ttl_s = self._settings.hand_off_ttl
-            return cache.publish(save.prefix, save.tables, ticket=save.ticket, ttl=ttl_s, destination=save.destination)
-        return cache.store(save.prefix, save.tables, skip_tokens=save.start, destination=save.destination)
+            return cache.publish(
+                save.prefix, _tables(save), ticket=save.ticket, ttl=ttl_s, destination=save.destination
+            )
+        return cache.store(save.prefix, _tables(save), skip_tokens=save.start, destination=save.destination)
+
+
+def _tables(job: Load | Save) -> dict[str, list[int | None]]:
+    return {group: run.table() for group, run in job.runs.items()}
