@@ -7,18 +7,19 @@ from typing import Any, TypeAlias, TypeVar, Unpack
 from kvmesh import tickets
 from kvmesh.hit import Hit
 from kvmesh.link.attachment import Attachment
-from kvmesh.link.keeper import Keeper, on_our_thread
+from kvmesh.link.keeper import Keeper
+from kvmesh.link.threads import Outcome, on_our_thread
 from kvmesh.pages.checksums import checksum_slots
 from kvmesh.pages.groups import PagedGroup
 from kvmesh.pages.tables import BlockIds, Table, load_table, store_table
-from kvmesh.spec import Engine, shortened, whole
+from kvmesh.spec import Engine, seconds, shortened, whole
 from kvmesh.transfer import Transfer
-from kvmesh.view import CacheView, Naming, running
+from kvmesh.view import CacheView, Naming
 from kvmesh_api.addresses import split_address
 from kvmesh_api.errors import Error, InvalidRequest, code_of
 from kvmesh_api.hashes import Prefix, Tokens
 from kvmesh_api.keys import needs_whole_prefix
-from kvmesh_api.limits import MAX_TOKENS, MAX_TTL_S
+from kvmesh_api.limits import MAX_TOKENS
 from kvmesh_api.slots import format_slots
 from kvmesh_api.v1 import cache_pb2 as pb
 from kvmesh_api.v1.model_pb2 import Model, Namespace
@@ -88,8 +89,8 @@ class Cache(CacheView):
     ) -> Future[str | None]:
         """Keep all of a prompt's KV for a decode engine. Resolves to the ticket, or to None if that failed."""
         prefix = self.hash(tokens, **naming)
-        if not prefix.tokens or not 0 < ttl <= MAX_TTL_S:
-            raise InvalidRequest(f"a hand-off needs tokens, and a ttl above 0 and up to {MAX_TTL_S:.0f} seconds")
+        if not (prefix.tokens and seconds("ttl", ttl)):
+            raise InvalidRequest("a hand-off needs tokens, and a ttl above 0")
         ticket = self.ticket(prefix) if ticket is None else ticket
         # The partial chunk is this ticket's alone, so no earlier store can have covered it.
         whole_tokens = min(whole("skip_tokens", skip_tokens, 0, MAX_TOKENS), prefix.chunks * self.chunk_tokens)
@@ -128,7 +129,8 @@ class Cache(CacheView):
 
     def close(self) -> None:
         """Wait for this cache's transfers, and unregister."""
-        if not (self._keeper.closed or on_our_thread()):
+        self._closed = True
+        if not (self._keeper.disowned or on_our_thread()):
             wait(self._unfinished.copy())
         super().close()
         self._groups = []  # So that the engine's memory can be freed.
@@ -206,15 +208,16 @@ class Cache(CacheView):
         layers: range | None = None,
         worthwhile: bool = True,
     ) -> Future[_Result]:
-        future: Future[_Result] = running()
+        future: Future[_Result] = Outcome(self._keeper.callbacks)
 
         def on_end(transfer: Transfer) -> None:
-            self._unfinished.discard(future)
             future.set_result(result(transfer))
+            self._unfinished.discard(future)
 
         transfer = Transfer(self._keeper, self._groups, tables, call, on_end, layers)
-        if worthwhile and len(self._unfinished) < _MAX_TRANSFERS and (attachment := self._keeper.attachment):
-            self._unfinished.add(future)
+        self._unfinished.add(future)  # First, so that a close on another thread either waits for it or stops it.
+        attachment = None if self._closed else self._keeper.attachment
+        if attachment and worthwhile and len(self._unfinished) <= _MAX_TRANSFERS:
             transfer.start(attachment)
         else:
             on_end(transfer)

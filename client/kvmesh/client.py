@@ -1,28 +1,34 @@
 """An engine's handle on the node of its machine."""
 
 import atexit
+import math
 import os
-import queue
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Self
 
 from kvmesh.cache import Cache
 from kvmesh.link.keeper import Keeper
 from kvmesh.pages.groups import BlockAxis, Tensors, TokenAxis, paged_groups
-from kvmesh.spec import Engine, Group, describe_groups, describe_model, engine_of, shortened, whole
+from kvmesh.spec import Engine, Group, describe_groups, describe_model, engine_of, seconds, shortened, whole
 from kvmesh.view import CacheView
 from kvmesh_api.errors import Error, InvalidRequest
 from kvmesh_api.keys import check_model
-from kvmesh_api.limits import MAX_SHARDS
+from kvmesh_api.limits import LOOKUP_DEADLINE_S, MAX_SHARDS
 from kvmesh_api.sockets import companion_of, default_socket
 from kvmesh_api.v1.model_pb2 import Model
 
 _open_keepers: set[Keeper] = set()
 
 
-def connect(socket: str | os.PathLike[str] | None = None, *, timeout: float = 5.0, required: bool = True) -> "Client":
+def connect(
+    socket: str | os.PathLike[str] | None = None, *, timeout: float | None = 5.0, required: bool = True
+) -> "Client":
     """Attach to a node. With `required=False`, return at once and attach whenever one appears."""
+    if not isinstance(socket, str | os.PathLike | None):
+        raise InvalidRequest(f"socket must be a path, not {type(socket).__name__}")
+    timeout = _checked_timeout(timeout)
     client = Client(Path(socket) if socket else default_socket())
     if required and not client.wait_attached(timeout):
         client.close()
@@ -50,7 +56,7 @@ class Client:
 
     def wait_attached(self, timeout: float | None = None) -> bool:
         self._keeper.check_open()
-        return self._keeper.wait_attached(timeout)
+        return self._keeper.wait_attached(_checked_timeout(timeout))
 
     def counters(self) -> dict[str, int]:
         return self._keeper.counters()
@@ -90,8 +96,10 @@ class Client:
             groups=groups,
         )
         cache = Cache(self._keeper, spec, engine_of(engine), rank, paged)
-        verdict: queue.SimpleQueue[Error | None] = queue.SimpleQueue()
-        if self._keeper.register(cache, verdict.put) and (error := verdict.get()):
+        verdict: Future[Error | None] = Future()
+        if self._keeper.register(cache, verdict):
+            wait([verdict], LOOKUP_DEADLINE_S)
+        if not verdict.cancel() and (error := verdict.result()):
             cache.close()
             raise InvalidRequest(str(error))
         return cache
@@ -141,6 +149,10 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _checked_timeout(timeout: float | None) -> float | None:
+    return None if timeout in (None, math.inf) else seconds("timeout", timeout)
 
 
 @atexit.register

@@ -3,14 +3,15 @@
 import hashlib
 import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from operator import index
 from typing import Literal
 
 from kvmesh_api.errors import InvalidRequest
 from kvmesh_api.keys import check_model
-from kvmesh_api.limits import CHUNK_TOKENS, MAX_NAME_BYTES, MAX_SHARDS, MAX_TOKENS, check_name
+from kvmesh_api.limits import CHUNK_TOKENS, MAX_NAME_BYTES, MAX_SHARDS, MAX_TOKENS, MAX_TTL_S, check_name
 from kvmesh_api.v1 import model_pb2 as pb
 
 RoleName = Literal["both", "prefill", "decode"]
@@ -28,6 +29,10 @@ class Group:
     window_tokens: int | None = None
     state: bool = False
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.layers, Collection) or isinstance(self.layers, str):
+            raise InvalidRequest(f"a group's layers must be a list of names or positions, not {self.layers!r}")
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -42,10 +47,12 @@ class Engine:
 
     def __post_init__(self) -> None:
         check_name("the engine's id", self.id, required=True)
+        if not isinstance(self.adapters, Mapping):
+            raise InvalidRequest(f"adapters must be a dict of fingerprints by name, not {type(self.adapters).__name__}")
         for text in (self.url, *self.adapters, *self.adapters.values()):
             check_name("an engine's url, adapter or fingerprint", text)
         whole("total_blocks", self.total_blocks, 0, 1 << 32)
-        if self.role not in _ROLES:
+        if self.role not in tuple(_ROLES):
             raise InvalidRequest(f"the role is {self.role!r}; give 'prefill', 'decode' or 'both'")
 
     def message(self) -> pb.Engine:
@@ -96,7 +103,7 @@ def describe_model(
 def describe_groups(groups: Sequence[Group] | None, block_tokens: int) -> list[pb.LayerGroup]:
     whole("block_tokens", block_tokens, 1, MAX_TOKENS)
     groups = [Group("")] if groups is None else groups
-    if not groups or not all(isinstance(group, Group) for group in groups):
+    if not isinstance(groups, Sequence) or not groups or not all(isinstance(group, Group) for group in groups):
         raise InvalidRequest("groups must be a list of kvmesh.Group")
     if len({check_name("a layer group's name", group.name) for group in groups}) < len(groups):
         raise InvalidRequest(f"the layer groups {[group.name for group in groups]} need distinct names")
@@ -116,6 +123,12 @@ def shortened(text: str) -> str:
     if len(text.encode()) <= MAX_NAME_BYTES:
         return text
     return f"{text[:200]}... {hashlib.sha256(text.encode()).hexdigest()[:32]}"
+
+
+def seconds(what: str, value: object) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) <= MAX_TTL_S):
+        raise InvalidRequest(f"{what} is {value!r}; give 0 to {MAX_TTL_S:.0f} seconds")
+    return float(value)
 
 
 def whole(what: str, value: int, lowest: int, highest: int) -> int:

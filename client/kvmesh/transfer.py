@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from functools import partial
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy.typing as npt
 
 from kvmesh.link.attachment import PATIENCE_S, Attachment
 from kvmesh.link.keeper import Keeper
+from kvmesh.link.threads import Workers
 from kvmesh.pages.groups import PagedGroup
 from kvmesh.pages.tables import Table
 from kvmesh_api.v1 import cache_pb2 as pb
@@ -51,7 +51,7 @@ class Transfer:
             return
         try:
             self._run(self._keeper.waits, partial(self._ask_after, gpu.copier.mark()))
-        except OSError as error:
+        except Exception as error:
             self._fail(error)
 
     def _ask_after(self, mark: Mark) -> None:
@@ -92,16 +92,14 @@ class Transfer:
                 missing[extents[:, 0]] = False
         self._keeper.count(**{"stored_bytes" if self._storing else "retrieved_bytes": int(rows[:, 4].sum())})
 
-    def _run(self, pool: Executor, step: Callable[[], object]) -> None:
+    def _run(self, pool: Workers, step: Callable[[], object]) -> None:
         def guarded() -> None:
             try:
                 step()
             except Exception as error:
                 self._fail(error)
 
-        try:
-            pool.submit(guarded)
-        except RuntimeError:  # The client is closed, or the process is exiting.
+        if not pool.submit(guarded):
             self._let_go()
 
     def _fail(self, error: Exception) -> None:

@@ -4,18 +4,20 @@ import dataclasses
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 from kvmesh import tickets
 from kvmesh.hit import Hit
-from kvmesh.link.attachment import Attachment
+from kvmesh.link.attachment import PATIENCE_S, Attachment
 from kvmesh.link.keeper import TICK_S, Keeper
+from kvmesh.link.threads import Outcome
 from kvmesh.spec import Engine, role_name
+from kvmesh_api.batches import take_batch
 from kvmesh_api.errors import Error, InvalidRequest, from_code
-from kvmesh_api.hashes import Media, Prefix, Tokens, adopt_hashes, hash_tokens
-from kvmesh_api.limits import LOOKUP_DEADLINE_S, MAX_NAME_BYTES, check_key_count
+from kvmesh_api.hashes import Media, Prefix, Tokens, adopt_hashes, hash_tokens, listed
+from kvmesh_api.limits import LOOKUP_DEADLINE_S, MAX_NAME_BYTES, MAX_TOKENS, check_key_count
 from kvmesh_api.v1 import cache_pb2 as pb
 from kvmesh_api.v1.model_pb2 import Model
 
@@ -23,10 +25,8 @@ log = logging.getLogger("kvmesh")
 
 _LOOKUP_S = LOOKUP_DEADLINE_S - 2 * TICK_S
 _MAX_ALLOCATIONS = 1 << 16
-_ALLOCATIONS_IN_A_CALL = 256
+_MAX_REPORTED_BLOCKS = MAX_TOKENS // 2  # At five bytes each, they fit a message.
 _cache_ids = itertools.count(1)
-
-_Result = TypeVar("_Result")
 
 
 class Naming(TypedDict, total=False):
@@ -36,13 +36,6 @@ class Naming(TypedDict, total=False):
     adapter: str
     media: Iterable[Media]
     hashes: Sequence[bytes | str] | None
-
-
-def running() -> "Future[_Result]":
-    """A future that cannot be cancelled, so that its being done always means that the blocks are left alone."""
-    future: Future[_Result] = Future()
-    future.set_running_or_notify_cancel()
-    return future
 
 
 class CacheView:
@@ -55,7 +48,7 @@ class CacheView:
         self.engine = engine
         self._keeper = keeper
         self._closed = False
-        self._allocations: deque[tuple[str, Sequence[int], int, bool]] = deque(maxlen=_MAX_ALLOCATIONS)
+        self._allocations: deque[pb.Allocation] = deque(maxlen=_MAX_ALLOCATIONS)
 
     def hash(self, tokens: Tokens | Prefix | None = None, **naming: Unpack[Naming]) -> Prefix:
         """Hash once what several calls will name."""
@@ -83,7 +76,7 @@ class CacheView:
 
     def lookup_async(self, tokens: Tokens | Prefix | None = None, **naming: Unpack[Naming]) -> Future[Hit]:
         prefix, attachment = self.hash(tokens, **naming), self._keeper.attachment
-        future: Future[Hit] = running()
+        future: Future[Hit] = Outcome(self._keeper.callbacks)
 
         def resolve(hit: Hit) -> None:
             self._keeper.count(lookups=1, asked_tokens=prefix.chunks * self.chunk_tokens, hit_tokens=hit.tokens)
@@ -108,7 +101,8 @@ class CacheView:
     ) -> str:
         """A ticket under which ranks can publish this prompt, beside this node or beside `nodes`."""
         attachment = self._keeper.attachment
-        return tickets.issue(self.hash(tokens, **naming), [*([attachment.hello.address] if attachment else []), *nodes])
+        own = [attachment.hello.address] if attachment else []
+        return tickets.issue(self.hash(tokens, **naming), own + listed("nodes", nodes, str))
 
     def drop(self, ticket: str) -> None:
         """End a hand-off for all shards. Its whole chunks stay as ordinary cache."""
@@ -119,10 +113,10 @@ class CacheView:
             attachment.send(pb.Call(drop=pb.Drop(cache=self.id, hand_off=hand_off)))
 
     def report_allocation(self, request_id: str, block_ids: Sequence[int], tokens: int) -> None:
-        self._allocations.append((request_id, block_ids, tokens, False))
+        self._report(request_id, block_ids=block_ids, tokens=tokens)
 
     def report_finished(self, request_id: str) -> None:
-        self._allocations.append((request_id, (), 0, True))
+        self._report(request_id, finished=True)
 
     def update_engine(self, **changes: Any) -> None:
         """Change the engine's `role`, `url`, `adapters` or `total_blocks`."""
@@ -131,9 +125,8 @@ class CacheView:
         self._keeper.register(self)
 
     def close(self) -> None:
-        if not (self._closed or self._keeper.closed):
-            self._closed = True
-            self._keeper.unregister(self)
+        self._closed = True
+        self._keeper.unregister(self)
 
     def __enter__(self) -> Self:
         return self
@@ -143,17 +136,19 @@ class CacheView:
 
     # The keeper calls the next four.
 
-    def introduce(self, attachment: Attachment, on_verdict: Callable[[Error | None], None] | None = None) -> None:
+    def introduce(self, attachment: Attachment, verdict: "Future[Error | None] | None" = None) -> None:
+        """A refusal goes to `verdict`, or to the log if nobody is waiting for it."""
+
         def on_reply(reply: pb.Reply | None) -> None:
             error = (
                 from_code(reply.failure.code, reply.failure.message) if reply and reply.HasField("failure") else None
             )
-            if on_verdict:
-                on_verdict(error)
+            if verdict and verdict.set_running_or_notify_cancel():
+                verdict.set_result(error)
             elif error:
                 log.warning("model %r runs uncached: %s", self.spec.name, error)
 
-        attachment.call(pb.Call(register=self._registration()), _LOOKUP_S, on_reply)
+        attachment.call(pb.Call(register=self._registration()), PATIENCE_S, on_reply)
         self.heed(attachment, pb.Notice(ready_bytes=attachment.notice.ready_bytes))
 
     def heed(self, attachment: Attachment, notice: pb.Notice) -> None:
@@ -165,15 +160,19 @@ class CacheView:
 
     def flush_allocations(self, attachment: Attachment) -> None:
         while self._allocations:
-            report = pb.ReportAllocations(cache=self.id)
-            for _ in range(min(len(self._allocations), _ALLOCATIONS_IN_A_CALL)):
-                request, block_ids, tokens, finished = self._allocations.popleft()
-                try:
-                    name = request[-MAX_NAME_BYTES // 4 :]
-                    report.allocations.add(request=name, block_ids=block_ids, tokens=tokens, finished=finished)
-                except (TypeError, ValueError) as error:
-                    log.warning("an allocation is not reported: %s", error)
+            report = pb.ReportAllocations(cache=self.id, allocations=take_batch(self._allocations))
             attachment.send(pb.Call(report_allocations=report))
+
+    def _report(self, request_id: str, **fields: Any) -> None:
+        try:
+            # Part of an id may be an end user's choice, so any text of any length will do.
+            name = str.encode(request_id, errors="replace").decode()[-MAX_NAME_BYTES // 4 :]
+            allocation = pb.Allocation(request=name, **fields)
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"give a request's id as text, and whole numbers below 2**32: {error}") from None
+        if len(allocation.block_ids) > _MAX_REPORTED_BLOCKS:
+            raise InvalidRequest(f"a report may name {_MAX_REPORTED_BLOCKS} blocks, not {len(allocation.block_ids)}")
+        self._allocations.append(allocation)
 
     def _registration(self) -> pb.Register:
         return pb.Register(cache=self.id, model=self.spec, engine=self.engine.message())

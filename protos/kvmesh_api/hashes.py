@@ -8,8 +8,9 @@ import array
 import copy
 import hashlib
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -62,14 +63,14 @@ class HashChain:
     """Hashes a sequence as it grows. The hash at a position does not depend on `chunk_tokens`."""
 
     def __init__(self, chunk_tokens: int, *, salt: str = "", adapter: str = "", media: Iterable[Media] = ()) -> None:
-        if chunk_tokens < 1:
-            raise InvalidRequest(f"chunk_tokens is {chunk_tokens}; it must be positive")
+        if not isinstance(chunk_tokens, int | np.integer) or chunk_tokens < 1:
+            raise InvalidRequest(f"chunk_tokens is {chunk_tokens!r}; give a whole number above 0")
         self.chunk_tokens = chunk_tokens
         self.tokens = 0
         self._tenant = tenant_of(salt)
         self._sha = _seeded(salt, adapter)
         self._hashes: list[bytes] = []
-        self._media = sorted(((_offset(at), check_name("media identity", name)) for at, name in media), reverse=True)
+        self._media = sorted(map(_placed, listed("media", media, tuple | list)), reverse=True)
 
     def extend(self, tokens: Tokens) -> Self:
         words = as_tokens(tokens)
@@ -116,8 +117,7 @@ def hash_tokens(
 
 def adopt_hashes(hashes: Sequence[bytes | str], chunk_tokens: int, *, salt: str = "", adapter: str = "") -> Prefix:
     """Turn an engine's own hashes, each naming a chunk and all before it, into prefix hashes."""
-    if isinstance(hashes, str | bytes) or not all(isinstance(one, str | bytes) for one in hashes):
-        raise InvalidRequest("hashes must be a list of strings or bytes, one for each chunk")
+    hashes = listed("hashes", hashes, str | bytes)
     if len(hashes) * chunk_tokens > MAX_TOKENS:
         raise InvalidRequest(f"{len(hashes)} hashes stand for more than the limit of {MAX_TOKENS} tokens")
     seed, ours = _seeded(salt, adapter), []
@@ -146,7 +146,7 @@ def split_hashes(packed: bytes) -> list[bytes]:
 def as_tokens(tokens: Tokens) -> npt.NDArray[np.uint32]:
     """Check token ids, and pack them. Errors give a position and never a valid token."""
     tokens = off_torch("tokens", tokens)
-    if isinstance(tokens, str | bytes) or not hasattr(tokens, "__len__"):
+    if isinstance(tokens, str | bytes | Set | Mapping) or not hasattr(tokens, "__len__"):
         raise InvalidRequest(f"tokens must be a list, array or tensor of ids, not {type(tokens).__name__}")
     if isinstance(tokens, np.ndarray) and tokens.ndim != 1:
         raise InvalidRequest(f"tokens must have one dimension, not the shape {tokens.shape}")
@@ -160,6 +160,18 @@ def as_tokens(tokens: Tokens) -> npt.NDArray[np.uint32]:
     if ids.max() >= _TOKEN_LIMIT or (ids.dtype.kind == "i" and ids.min() < 0):
         raise _out_of_range(ids.tolist())
     return np.ascontiguousarray(ids, "<u4")
+
+
+def listed(what: str, items: Any, kind: type | UnionType) -> list[Any]:
+    """Check a list or an iterator that a caller gave, and copy it."""
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise InvalidRequest(f"{what} must be a list, not {type(items).__name__}")
+    checked = list(items)
+    for item in checked:
+        if not isinstance(item, kind):
+            wanted = getattr(kind, "__name__", kind)
+            raise InvalidRequest(f"each of the {what} must be {wanted}, not {type(item).__name__}")
+    return checked
 
 
 def off_torch(what: str, integers: Any) -> Any:
@@ -187,10 +199,13 @@ def _out_of_range(tokens: Sequence[int]) -> InvalidRequest:
     return InvalidRequest(f"token {token} at position {position} is negative or too large; ids are 0 to 2**31 - 1")
 
 
-def _offset(offset: int) -> int:
+def _placed(item: Sequence[Any]) -> tuple[int, bytes]:
+    if len(item) != len(Media._fields):
+        raise InvalidRequest("media must be a list of kvmesh.Media(offset, identity)")
+    offset, identity = item
     if not isinstance(offset, int | np.integer) or offset < 0:
         raise InvalidRequest(f"media offset {offset!r} must be a token's position")
-    return offset
+    return int(offset), check_name("media identity", identity)
 
 
 def _seeded(salt: str, adapter: str) -> "hashlib._Hash":

@@ -31,6 +31,7 @@ BAD_TOKENS = {
     "must be integers, not torch.bfloat16": torch.ones(300, dtype=torch.bfloat16),
     "one dimension": torch.ones(1, 300, dtype=torch.int64),
     "not str": "Hello",
+    "not set": {1, 2},
     "not NoneType": None,
     "more than the limit": np.zeros(2**22 + 1, np.uint8),
 }
@@ -49,6 +50,7 @@ BAD_REGISTRATIONS = {
     r"block_tokens is 0": {"block_tokens": 0},
     r"multiple of block_tokens": {"chunk_tokens": 100},
     r"exactly one layer group": {"groups": [kvmesh.Group("a", [0, 5])]},
+    r"list of kvmesh.Group": {"groups": kvmesh.Group("a", [0])},
     r"more --host-memory": {"tensors": [np.zeros((2, 1, 16, 1 << 19), np.uint8)]},
 }
 
@@ -80,6 +82,33 @@ def test_a_bad_registration_is_named(client, cause):
     good = {"tensors": [torch.zeros(2, 8, 16, 4)], "model": "m", "weights": "w", "block_tokens": 16, "block_axis": 1}
     with pytest.raises(kvmesh.InvalidRequest, match=cause):
         client.register(**good | BAD_REGISTRATIONS[cause])
+
+
+BAD_CALLS = {
+    "media must be a list": lambda cache: cache.lookup([1], media=None),
+    "each of the media": lambda cache: cache.lookup([1], media=kvmesh.Media(0, "cat")),
+    "list of kvmesh.Media": lambda cache: cache.lookup([1], media=[(0,)]),
+    "hashes must be a list": lambda cache: cache.lookup(hashes=5),
+    "each of the hashes": lambda cache: cache.lookup(hashes=[5]),
+    "ttl is '1'": lambda cache: cache.publish([1], [0], ttl="1"),
+    "nodes must be a list": lambda cache: cache.ticket([1], nodes="127.0.0.1:1"),
+    "each of the nodes": lambda cache: cache.ticket([1], nodes=[None]),
+    "id as text": lambda cache: cache.report_finished(5),
+    "whole numbers": lambda cache: cache.report_allocation("a", [-1], 1),
+    "adapters must be a dict": lambda cache: cache.update_engine(adapters=None),
+    "the role is": lambda cache: cache.update_engine(role=[]),
+    "layers must be a list": lambda _: kvmesh.Group("a", 3),
+    "chunk_tokens is 2.5": lambda _: kvmesh.HashChain(2.5),
+    "socket must be a path": lambda _: kvmesh.connect(5),
+    "timeout is '1'": lambda _: kvmesh.connect("/tmp/kvmesh-none/node.sock", timeout="1"),
+}
+
+
+def test_an_argument_of_the_wrong_type_is_named(client):
+    cache = Pages().register(client)
+    for cause, call in BAD_CALLS.items():
+        with pytest.raises(kvmesh.InvalidRequest, match=cause):
+            call(cache)
 
 
 @pytest.mark.parametrize("skip", [-16, 8, 1.5])

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -56,9 +56,14 @@ class Attachment:
         self._doorbell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._copies = 0
         self._copy_ended = threading.Condition()
-        self._channel = socket_channel(path)
-        self._stream = CacheServiceStub(self._channel).Session(self._outgoing())
-        threading.Thread(target=self._receive, name="kvmesh-replies", daemon=True).start()
+        with ExitStack() as undo:
+            undo.callback(self._companion.close)
+            undo.callback(self._doorbell.put, None)
+            undo.callback(setattr, self, "broken", True)
+            self._channel = undo.enter_context(socket_channel(path))
+            self._stream = CacheServiceStub(self._channel).Session(self._outgoing())
+            threading.Thread(target=self._receive, name="kvmesh-replies", daemon=True).start()
+            undo.pop_all()
 
     def new_id(self) -> int:
         return next(self._ids)
@@ -86,10 +91,13 @@ class Attachment:
     def expire(self) -> None:
         """End the calls that are overdue, and the session if the node seems frozen."""
         now = time.monotonic()
-        for number, (sent_at, expires_at, _) in self._unanswered.copy().items():
-            if expires_at <= now:
-                self._owed_since = min(self._owed_since or sent_at, sent_at)
-                self._answer(number, None)
+        overdue = {number: sent_at for number, (sent_at, due, _) in self._unanswered.copy().items() if due <= now}
+        if overdue:
+            self._owed_since = min(self._owed_since or now, *overdue.values())
+            # A call that we give up may never be answered, so a node that is alive needs something else to answer.
+            self.send(pb.Call(id=self.new_id(), ping=pb.Ping()))
+        for number in overdue:
+            self._answer(number, None)
         owed_since = self._owed_since
         if (owed_since and now - owed_since >= PATIENCE_S) or len(self._unsent) > _MAX_UNSENT:
             self.break_off()

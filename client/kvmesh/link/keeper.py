@@ -4,13 +4,13 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvmesh.link.attachment import Attachment
+from kvmesh.link.threads import CALLBACKS, Workers, on_our_thread
 from kvmesh_api.errors import Error, InvalidRequest, Unavailable
 from kvmesh_api.v1 import cache_pb2 as pb
 
@@ -28,20 +28,17 @@ _COUNTERS = (
 )  # fmt: skip
 
 
-def on_our_thread() -> bool:
-    """Whether this is a future's callback, which must not wait for the thread that it runs on."""
-    return threading.current_thread().name.startswith("kvmesh-")
-
-
 class Keeper:
     """What a client's caches share: the attachment, threads to copy on, and counters."""
 
     def __init__(self, path: Path) -> None:
-        self.failure: Error = Unavailable(f"no node answered at {str(path)!r} in time; start one with `kvmesh node`")
+        self.failure: Error = _no_answer(path)
+        self.disowned = False
         # Apart, so that a load never queues behind stores, nor a copy behind a wait for the engine's compute.
-        self.loads = ThreadPoolExecutor(2, "kvmesh-load")
-        self.stores = ThreadPoolExecutor(2, "kvmesh-store")
-        self.waits = ThreadPoolExecutor(4, "kvmesh-wait")
+        self.loads = Workers(2, "kvmesh-load")
+        self.stores = Workers(2, "kvmesh-store")
+        self.waits = Workers(4, "kvmesh-wait")
+        self.callbacks = Workers(1, CALLBACKS)
         self._path = path
         self._attachment: Attachment | None = None
         self._views: dict[int, CacheView] = {}
@@ -78,21 +75,23 @@ class Keeper:
         with self._counters_lock:
             return dict(self._counters)
 
-    def register(self, view: "CacheView", on_verdict: Callable[[Error | None], None] | None = None) -> bool:
+    def register(self, view: "CacheView", verdict: "Future[Error | None] | None" = None) -> bool:
         """Tell this node, and every later one, about a cache. False if there is no node to tell now."""
         with self._changed:
             self._views[view.id] = view
             if attachment := self.attachment:
-                view.introduce(attachment, on_verdict)
+                view.introduce(attachment, verdict)
             return attachment is not None
 
     def unregister(self, view: "CacheView") -> None:
+        if self.disowned:
+            return
         with self._changed:
             if self._views.pop(view.id, None) and (attachment := self.attachment):
                 attachment.send(pb.Call(unregister=pb.Unregister(cache=view.id)))
 
     def close(self) -> None:
-        if self._refusal:
+        if self.disowned:
             return
         self._refusal = "the client is closed; call kvmesh.connect() for a new one"
         self._wake.set()
@@ -101,13 +100,10 @@ class Keeper:
 
     def disown(self) -> None:
         """In a forked child, where the threads are gone and any lock may be held."""
+        self.disowned = True
         self._refusal = self._refusal or "the client belongs to the parent process; call kvmesh.connect() after a fork"
         if self._attachment:
             self._attachment.disown()
-
-    @property
-    def closed(self) -> bool:
-        return bool(self._refusal)
 
     def _run(self) -> None:
         while not self._refusal:
@@ -122,7 +118,9 @@ class Keeper:
         if self._attachment:
             self._attachment.close()
         for pool in self.waits, self.loads, self.stores:
-            pool.shutdown()
+            pool.close()
+            pool.join()
+        self.callbacks.close()  # Not joined, since a callback may be what is closing us.
         with self._changed:
             self._views.clear()
             self._changed.notify_all()
@@ -136,10 +134,13 @@ class Keeper:
         attachment = None
         try:
             attachment = Attachment(self._path, _GREETING_S, self._on_news, self._wake.set)
+            self.failure = _no_answer(self._path)
         except Error as error:
             if type(error) is not type(self.failure):
                 log.warning("running uncached: %s", error)
             self.failure = error
+        except (OSError, RuntimeError) as error:  # The process is out of descriptors or threads, perhaps not for long.
+            self.failure = Unavailable(f"cannot attach to the node at {str(self._path)!r}: {error}")
         with self._changed:
             if attachment:
                 for view in self._views.values():
@@ -154,5 +155,8 @@ class Keeper:
             for view in views.values():
                 view.heed(attachment, reply.notice)
         elif reply.HasField("question") and reply.question.cache in views:
-            with suppress(RuntimeError):  # We are closing.
-                self.waits.submit(views[reply.question.cache].answer, attachment, reply.question)
+            self.waits.submit(partial(views[reply.question.cache].answer, attachment, reply.question))
+
+
+def _no_answer(path: Path) -> Error:
+    return Unavailable(f"no node answered at {str(path)!r} in time; start one with `kvmesh node`")

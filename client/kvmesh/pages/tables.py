@@ -31,12 +31,16 @@ class Table(NamedTuple):
 
 
 def store_table(group: PagedGroup, block_ids: BlockIds, chunk_tokens: int, tokens: int, skip_tokens: int) -> Table:
-    """The chunks from `skip_tokens` on that have all their blocks. A last, partial chunk needs only its last."""
+    """The chunks from `skip_tokens` on that have all their blocks. A last, partial one may lack unneeded ones."""
     ids = _checked(group, block_ids, tokens, -(-skip_tokens // chunk_tokens) * chunk_tokens)
     blocks = _by_chunk(group, ids, chunk_tokens)
     wanted: npt.NDArray[np.bool_] = np.all(blocks >= 0, axis=1)
     if tokens % chunk_tokens:
-        wanted[-1] = ids[-1] >= 0
+        block_tokens = group.spec.block_tokens
+        first = max(
+            needed_chunks(group.spec, block_tokens, tokens).start, (tokens - tokens % chunk_tokens) // block_tokens
+        )
+        wanted[-1] = (ids[first:] >= 0).all()
     return Table(blocks, wanted)
 
 
