@@ -4,14 +4,12 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 import kvmesh
-from kvmesh_ops.cpu_copier import CpuCopier
 from support.engine_process import TOKENS
 from support.nodes import at_rest, status
 from support.pages import Pages, prompt
@@ -96,19 +94,20 @@ def test_an_engine_killed_in_a_copy_leaves_nothing_held_or_half_written(cluster,
         assert pages.load(pages.register(client), TOKENS) == (0 if call == "store" else 1024)
 
 
-def test_close_waits_for_a_copy_that_has_started(node, monkeypatch):
-    started, go_on, scatter = threading.Event(), threading.Event(), CpuCopier.scatter
-    monkeypatch.setattr(CpuCopier, "scatter", lambda *arguments: (started.set(), go_on.wait(), scatter(*arguments)))
-    client, pages, tokens = kvmesh.connect(node.socket), Pages(), prompt(512)
-    pages.store(cache := pages.register(client), tokens)
-    retrieve = cache.retrieve(cache.lookup(tokens), ids := pages.take(512))
-    started.wait()
-    (closing := threading.Thread(target=client.close)).start()
-    until(lambda: not client.attached)
-    assert closing.is_alive() and not retrieve.done() and status(node).holds
-    go_on.set()
-    closing.join()
-    assert retrieve.result(0) == pages.valid(tokens, ids) == 512
+def test_a_dead_engine_holds_nothing_although_its_child_has_its_sockets(cluster):
+    node = cluster.node(host_memory="4MiB")
+    code = f"""
+import ctypes, kvmesh, os
+from support.pages import Pages, prompt
+pages = Pages()
+assert pages.store(pages.register(kvmesh.connect({str(node.socket)!r}, timeout=20)), prompt(256)) == 256
+if not ctypes.PyDLL(None).fork():
+    ctypes.PyDLL(None).getchar()
+os._exit(0)
+"""
+    with subprocess.Popen([sys.executable, "-c", code], env=WITH_SUPPORT, stdin=subprocess.PIPE) as engine:
+        assert engine.wait(60) == 0
+        until(lambda: not status(node).clients, 5)
 
 
 def test_the_client_leaves_its_process_alone_and_a_fork_inherits_nothing(node):
@@ -132,7 +131,11 @@ if not (child := os.fork()):
     os._exit(2)
 assert os.waitpid(child, 0)[1] == 0
 assert pages.load(cache, tokens) == 256
-cache.store(tokens := prompt(2048), pages.compute(tokens))  # Exit closes the client, in mid-store.
+def after_the_main_thread():
+    threading.main_thread().join()
+    assert pages.load(cache, tokens) == 256
+    cache.store(long := prompt(2048), pages.compute(long))  # Exit closes the client, in mid-store.
+threading.Thread(target=after_the_main_thread).start()
 """
     ended = subprocess.run([sys.executable, "-c", code], env=WITH_SUPPORT, capture_output=True, text=True, timeout=60)
     assert ended.returncode == 0, ended.stderr

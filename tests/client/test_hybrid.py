@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kvmesh
-from support.pages import prompt
+from support.pages import Pages, prompt
 
 GROUPS = [
     kvmesh.Group("full", ["l.0"]),
@@ -67,6 +67,21 @@ def test_a_hand_off_carries_a_state_from_between_chunks(client):
     assert target.cache.pull(source.cache.publish(tokens, ids).result(), tokens, ids).result() == 300
     for name, loaded in {"l.0": slice(19), "l.1": slice(6, 10), "l.2": slice(4, 5)}.items():
         assert np.array_equal(target.kv[name][loaded], source.kv[name][loaded])
+
+
+def test_a_hand_off_that_lacks_a_block_of_its_window_fails(client):
+    cache = Pages().register(client, groups=[kvmesh.Group("window", [0, 1], window_tokens=100)])
+    for absent, published in (5, True), (6, False):
+        ids = [None if block == absent else block for block in range(13)]
+        assert bool(ticket := cache.publish(tokens := prompt(200), ids).result()) == published
+        assert not ticket or cache.pull(ticket, tokens, ids).result() == 200
+
+
+def test_a_hit_of_windows_alone_names_the_tier_that_it_comes_from(client):
+    cache = Pages().register(client, groups=[kvmesh.Group("window", [0, 1], window_tokens=100)])
+    cache.store(tokens := prompt(1024), range(64)).result()
+    with cache.lookup(tokens) as hit:
+        assert hit.sources == {"gpu": 0, "host": 1024, "disk": 0, "peer": 0}
 
 
 def test_a_pipeline_stage_may_have_none_of_a_group(client):

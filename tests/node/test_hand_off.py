@@ -92,6 +92,22 @@ def test_a_publish_after_its_drop_or_past_the_cap_fails_and_keeps_nothing(sides,
     at_rest(sides[0].node, timeout_s=4)
 
 
+def test_lookups_that_are_never_released_leave_room_for_a_hand_off(sides, pages, engines):
+    for _ in range(5):
+        pages.store(engines[0], tokens := prompt(8192))
+        engines[0].lookup(tokens)
+    ticket = pages.register(sides[0].client).publish(tokens := prompt(300), pages.compute(tokens)).result()
+    assert engines[1].pull(ticket, tokens, pages.take(300)).result() == 300
+
+
+def test_a_ticket_that_was_made_without_a_node_still_ends(sides, pages, engines, tmp_path):
+    with kvmesh.connect(tmp_path / "none", required=False) as alone:
+        ticket = alone.open(engines[0].spec).ticket(tokens := prompt(300))
+    engines[0].publish(tokens, pages.compute(tokens), ticket=ticket).result()
+    assert engines[0].pull(ticket, tokens, pages.take(300)).result() == 300
+    at_rest(sides[0].node, timeout_s=4)
+
+
 def test_a_ticket_fits_only_its_prompt(pages, engines):
     (prefill, decode), tokens = engines, prompt(300)
     ticket = prefill.ticket(tokens)

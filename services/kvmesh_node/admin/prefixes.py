@@ -25,6 +25,7 @@ class Target(NamedTuple):
     async def find(self, parts: Parts, lease: object) -> None:
         """Learn which peers have what this node lacks, and the namespaces that it has never seen."""
         if absent := {key for key in self.keys if not parts.tiers.has(key)}:
+            parts.sources.keep(lease, absent)
             await parts.finder.search(self.shape.digests, self.hashes, absent, lease)
 
     def wants(self, parts: Parts) -> list[list[Want]]:

@@ -78,6 +78,7 @@ class Probe:
 
     async def _search(self, wants: Sequence[Want]) -> None:
         absent = {want.key for want in wants if not self._parts.tiers.has(want.key)}
+        self._parts.sources.keep(self, absent)
         await self._parts.finder.search([self.space.digest], self.hashes[wants[0].position :], absent, self)
 
     def _response(self, chunks: int, source: int = 0) -> ProbeResponse:

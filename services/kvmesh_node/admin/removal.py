@@ -47,9 +47,10 @@ async def _delete_prefix(tiers: Tiers, request: DeleteRequest) -> int:
     children = defaultdict[bytes, set[bytes]](set)
     for chunk in tiers.host.held:
         children[chunk.parent].add(chunk.key[NAMESPACE_BYTES:])
-    async for key, parent, _ in _records(tiers, _ALL):
-        if key[:NAMESPACE_BYTES] in models:
-            children[parent].add(key[NAMESPACE_BYTES:])
+    async for records in _slices(tiers, _ALL):
+        for key, parent, _ in records:
+            if key[:NAMESPACE_BYTES] in models:
+                children[parent].add(key[NAMESPACE_BYTES:])
     for one in doomed:
         doomed += children.pop(one, ())
     lookup = set(doomed)
@@ -66,29 +67,32 @@ async def _remove(tiers: Tiers, which: frozenset[int], matches: _Matches) -> int
         tiers.host.doom_writes(lambda chunk: matches(chunk.key, chunk.tenant))
     removed = 0
     # Host memory is searched in any case: its chunks are the GPUs' too, and may be waiting to go to disk.
-    async for key, _, tenant in _records(tiers, which):
-        if matches(key, tenant):
+    async for records in _slices(tiers, which):
+        gone = dict.fromkeys(key for key, _, tenant in records if matches(key, tenant))
+        for key in gone:
             removed += any([*(memory.remove(key) for memory in memories), disk is not None and disk.remove(key)])
-    if HOST in which and disk is not None:
-        # A load from disk may have started before its record was removed.
-        tiers.host.doom_writes(lambda chunk: matches(chunk.key, chunk.tenant))
+        if HOST in which:
+            # A load from disk may have started since the last slice, and would bring its chunk back.
+            tiers.host.doom_writes(lambda chunk: chunk.key in gone)  # noqa: B023
     tiers.room_made()
     if disk is not None:
         await disk.sync()
     return removed
 
 
-async def _records(tiers: Tiers, which: frozenset[int]) -> AsyncIterator[tuple[bytes, bytes, bytes]]:
+async def _slices(tiers: Tiers, which: frozenset[int]) -> AsyncIterator[list[tuple[bytes, bytes, bytes]]]:
     """The key, parent and tenant of each chunk in host memory and, if it is among `which`, on disk."""
     disk = tiers.disk if DISK in which else None
     keys: Sequence[bytes] = [*tiers.host.chunks, *(() if disk is None else disk.keys())]
-    for count, key in enumerate(keys, 1):
-        if chunk := tiers.host.chunks.get(key):
-            yield key, chunk.parent, chunk.tenant
-        elif disk is not None and (described := disk.describe(key)):
-            yield key, *described
-        if not count % _SLICE:
-            await asyncio.sleep(0)
+    for start in range(0, len(keys), _SLICE):
+        records = []
+        for key in keys[start : start + _SLICE]:
+            if chunk := tiers.host.chunks.get(key):
+                records.append((key, chunk.parent, chunk.tenant))
+            elif disk is not None and (described := disk.describe(key)):
+                records.append((key, *described))
+        yield records
+        await asyncio.sleep(0)
 
 
 def _of_model(tiers: Tiers, name: str) -> _Matches:

@@ -44,7 +44,7 @@ class HandOffs:
         """Its whole chunks stay as ordinary cache."""
         known = [digest for digest in digests if self._tiers.catalog.get(digest)]
         for digest in known:
-            self._tiers.leases.release((ticket, digest))
+            self._tiers.end_lease((ticket, digest))
         self.published(ticket, known)
 
     async def wait(self, ticket: bytes, digests: Sequence[bytes]) -> None:

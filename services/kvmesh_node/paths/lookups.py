@@ -67,11 +67,12 @@ class Lookups:
             if not tier
         }
         search = await self._finder.search(lookup.shape.digests, lookup.hashes[first:], absent, lease)
+        # Nothing was leased during the search, so what was here before it may be gone.
+        lookup.rows = [self._tiers.tiers_of(keys) for keys in lookup.keys]
         if search.found:
-            lookup.rows = [self._tiers.tiers_of(keys) for keys in lookup.keys]
             for keys, row in zip(lookup.keys, lookup.rows, strict=True):
                 row[:] = [tier or (PEER if key in search.found else 0) for key, tier in zip(keys, row, strict=True)]
-            lookup.lengths = servable_lengths(lookup.rows, lookup.shape.trailing)
+        lookup.lengths = servable_lengths(lookup.rows, lookup.shape.trailing)
         lookup.failure = "peer_failed" if search.failed else ""
 
     def finish(self, lookup: Lookup, lease: Hashable, owner: Hashable) -> Hit:
@@ -87,10 +88,12 @@ class Lookups:
                 tiers.used(keys)
                 if space.registrations and len(in_host) < len(needed):
                     staged += space.wants(lookup.hashes, lookup.tenant, (i for i in needed if row[i] != HOST))
-            if in_host:
-                tiers.leases.grant(lease, owner, in_host, LEASE_S)
+            tiers.lease_found(lease, owner, in_host, LEASE_S)
             if needed:
                 slowest = slowest[: part.start] + _slower(slowest[part], self._with_gpus(keys[part], row[part]))
+        if slowest and None not in shape.trailing:
+            # No group needs the early chunks, so their tokens come by way of the last ones.
+            slowest = bytes([max(slowest)]) * lookup.chunks
         self._loader.stage(sorted(staged, key=lambda want: want.position))
         self._count(lookup, slowest)
         return Hit(chunks=lookup.chunks, lengths=lookup.lengths if any(shape.trailing) else (), tiers=slowest)

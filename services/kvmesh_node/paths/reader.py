@@ -90,7 +90,8 @@ class Reader:
         if self._window and (landed := self._window[0].landed):
             if landed.done():
                 self._rewind()
-                return True
+                # A stalled disk keeps its records and refuses at once, so to ask it again would be a busy loop.
+                return self._wants[0].key in self._tiers.host.chunks or not self._tiers.on_disk(self._wants[0].key)
             done, _ = await asyncio.wait([landed], timeout=deadline - time.monotonic())
             return bool(done)
         if self._loader.can_have(self._wants[0]):
@@ -101,7 +102,7 @@ class Reader:
         return search is not None
 
     def _rewind(self) -> None:
-        """A load failed and its source is forgotten, so start again from that chunk."""
+        """A load failed, so start again from that chunk, which may have another source."""
         self._wants.extendleft(claim.want for claim in reversed(self._window))
         self._release(list(self._window))
         self._window.clear()

@@ -85,15 +85,20 @@ class Finder:
             self._tasks.spawn(_release(peer, ReleaseRequest(ticket=ticket, namespaces=digests)))
 
     def release(self, lease: Hashable) -> None:
-        if search := self._searches.pop(lease, None):
-            search.released = True
-            for peer in search.holders:
-                self._tasks.spawn(_release(peer, ReleaseRequest(lease=search.lease)))
+        """Its owner needs neither the holders' chunks nor to know where they are."""
+        self._sources.let_go(lease)
+        self._end_search(lease)
 
     def expire(self) -> None:
         while self._searches and next(iter(self._searches.values())).expires_at <= time.monotonic():
             self._searches.popitem(last=False)
         self._sources.expire()
+
+    def _end_search(self, lease: Hashable) -> None:
+        if search := self._searches.pop(lease, None):
+            search.released = True
+            for peer in search.holders:
+                self._tasks.spawn(_release(peer, ReleaseRequest(lease=search.lease)))
 
     def _reachable(self, addresses: Iterable[str]) -> list[Peer]:
         peers = []
@@ -109,7 +114,7 @@ class Finder:
         search = Search()
         if not peers:
             return search
-        self.release(lease)
+        self._end_search(lease)
         self._searches[lease] = search
         self._sources.take_turn()
         request = LeaseRequest(

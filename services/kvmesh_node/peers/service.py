@@ -40,8 +40,7 @@ class PeerService:
                 stock.namespace.CopyFrom(space.namespace)
                 stock.tiers = bytes(tiers.tiers_of(keys))
                 tiers.used(keys)
-                if chunks := tiers.in_host(keys):
-                    tiers.leases.grant(request.lease, None, chunks, PEER_LEASE_S)
+                tiers.lease_found(request.lease, None, tiers.in_host(keys), PEER_LEASE_S)
         return response
 
     async def Fetch(self, request: FetchRequest, _: object) -> AsyncIterator[FetchResponse]:
@@ -60,7 +59,7 @@ class PeerService:
             yield response
 
     async def Release(self, request: pb.ReleaseRequest, _: object) -> pb.ReleaseResponse:
-        self._tiers.leases.release(request.lease)
+        self._tiers.end_lease(request.lease)
         if request.ticket:
             self._parts.hand_offs.end(check_ticket(request.ticket), request.namespaces)
         return pb.ReleaseResponse()
@@ -75,7 +74,11 @@ class PeerService:
             parts.sources.add(want.key, peer, HOST)
         self._tiers.host.storing(space.keys(hashes))
         landed = 0
-        async with aclosing(warm(self._tiers, parts.loader, ("peer", request.source), wants)) as batches:
-            async for chunks in batches:
-                landed += len(chunks)
+        parts.sources.keep(offer := object(), {want.key for want in wants})
+        try:
+            async with aclosing(warm(self._tiers, parts.loader, ("peer", request.source), wants)) as batches:
+                async for chunks in batches:
+                    landed += len(chunks)
+        finally:
+            parts.sources.let_go(offer)
         return pb.OfferResponse(chunks=landed, transport=peer.transport)

@@ -3,6 +3,7 @@
 import random
 import time
 from collections import OrderedDict
+from collections.abc import Hashable, Set
 
 from kvmesh_api.limits import LEASE_S, MAX_KEYS
 from kvmesh_node.catalog import Want
@@ -15,6 +16,7 @@ _STRIPE_BYTES = 32 << 20
 class Sources:
     def __init__(self) -> None:
         self._known: OrderedDict[bytes, tuple[float, dict[Peer, int]]] = OrderedDict()
+        self._kept: dict[Hashable, Set[bytes]] = {}
         self._turn = random.getrandbits(16)
 
     def take_turn(self) -> None:
@@ -27,6 +29,13 @@ class Sources:
         self._known[key] = time.monotonic() + LEASE_S, tiers
         if len(self._known) > MAX_KEYS:
             self._known.popitem(last=False)
+
+    def keep(self, owner: Hashable, keys: Set[bytes]) -> None:
+        """Remember these keys' sources until `let_go`, since a long transfer outlasts what a lookup learned."""
+        self._kept[owner] = keys
+
+    def let_go(self, owner: Hashable) -> None:
+        self._kept.pop(owner, None)
 
     def forget(self, key: bytes, peer: Peer) -> None:
         if key in self._known:
@@ -46,4 +55,6 @@ class Sources:
     def expire(self) -> None:
         now = time.monotonic()
         while self._known and next(iter(self._known.values()))[0] <= now:
-            self._known.popitem(last=False)
+            key, (_, tiers) = self._known.popitem(last=False)
+            if any(key in keys for keys in self._kept.values()):
+                self._known[key] = now + LEASE_S, tiers

@@ -5,7 +5,7 @@ import os
 import select
 import socket
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from kvmesh_api.sockets import GOODBYE
 from kvmesh_api.v1.cache_pb2 import Hello
@@ -26,9 +26,10 @@ class Companion:
             self._connection.shutdown(socket.SHUT_WR)
 
     async def closed(self) -> None:
-        with suppress(ConnectionError):
+        """Wait for its end, or its process's: a child that C code has forked may still have the socket."""
+        with suppress(ConnectionError, BlockingIOError):
             while True:
-                await _readable(self._connection.fileno())
+                await _readable(self._connection.fileno(), *([] if self._process is None else [self._process]))
                 message, fds, _, _ = socket.recv_fds(self._connection, len(GOODBYE), 1)
                 self._said_goodbye = message == GOODBYE
                 for fd in fds:
@@ -52,13 +53,15 @@ class Companion:
             self._process = None
 
 
-async def _readable(fd: int) -> None:
+async def _readable(*fds: int) -> None:
+    """Wait until one of them is."""
     poll = select.poll()
-    poll.register(fd, select.POLLIN)
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     if not poll.poll(0):  # The loop cannot watch what is always ready, such as a plain file.
-        loop.add_reader(fd, ready.set)
-        try:
+        with ExitStack() as watching:
+            for fd in fds:
+                loop.add_reader(fd, ready.set)
+                watching.callback(loop.remove_reader, fd)
             await ready.wait()
-        finally:
-            loop.remove_reader(fd)

@@ -1,6 +1,7 @@
 """CacheService: admits clients, and carries their calls and our replies."""
 
 import asyncio
+import logging
 import secrets
 import socket
 from contextlib import suppress
@@ -19,11 +20,14 @@ from kvmesh_node.parts import Parts
 from kvmesh_node.sessions.companion import Companion
 from kvmesh_node.sessions.session import Session as ClientSession
 
+log = logging.getLogger(__name__)
+
 _Stream: TypeAlias = "grpc.aio.ServicerContext[pb.Calls, pb.Replies]"
 
 _MAX_CLIENTS = 1024
 _MAX_UNREAD_REPLIES = 1 << 14
 _CALLS_IN_A_TURN = 32
+_ACCEPT_PAUSE_S = 1.0
 
 
 @dataclass
@@ -46,7 +50,7 @@ class CacheService:
     def listen(self, path: Path) -> None:
         self._listener.bind(str(companion_of(path)))
         self._listener.listen(_MAX_CLIENTS)
-        asyncio.get_running_loop().add_reader(self._listener, self._accept)
+        self._watch_listener()
 
     def notify_all(self) -> None:
         for client in self._clients.values():
@@ -93,18 +97,28 @@ class CacheService:
         finally:
             sender.cancel()
 
+    def _watch_listener(self) -> None:
+        if self._listener.fileno() >= 0:
+            asyncio.get_running_loop().add_reader(self._listener, self._accept)
+
     def _accept(self) -> None:
-        with suppress(BlockingIOError, ConnectionError):
+        try:
             connection, _ = self._listener.accept()
-            if len(self._clients) >= _MAX_CLIENTS:
-                connection.close()
-                return
-            connection.setblocking(False)
-            token = secrets.token_bytes(16)
-            client = self._clients[token] = _Client(
-                Companion(connection), ClientSession(self._parts, self._records_slots)
-            )
-            self._parts.tasks.spawn(self._accompany(token, client))
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:  # Out of descriptors. The listener stays readable, so watching it would spin.
+            log.warning("cannot admit a client for now: %s", error)
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(self._listener)
+            loop.call_later(_ACCEPT_PAUSE_S, self._watch_listener)
+            return
+        if len(self._clients) >= _MAX_CLIENTS:
+            connection.close()
+            return
+        connection.setblocking(False)
+        token, session = secrets.token_bytes(16), ClientSession(self._parts, lambda: self.record_slots)
+        client = self._clients[token] = _Client(Companion(connection), session)
+        self._parts.tasks.spawn(self._accompany(token, client))
 
     async def _accompany(self, token: bytes, client: _Client) -> None:
         try:
@@ -136,9 +150,6 @@ class CacheService:
                 size_bytes=gpu.arena.size_bytes, segment_bytes=gpu.tier.segment_bytes, device=gpu.arena.device
             )
         companion.greet(hello, [tiers.arena.fd, *(gpu.arena.fd for gpu in tiers.gpus)])
-
-    def _records_slots(self) -> bool:
-        return self.record_slots
 
 
 async def _send_replies(session: ClientSession, stream: _Stream) -> None:

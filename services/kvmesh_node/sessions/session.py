@@ -79,6 +79,7 @@ class Session:
         for cache in list(self._caches):
             self._on_unregister(0, pb.Unregister(cache=cache))
         self._parts.tiers.leases.release_owner(self)
+        self._parts.tiers.room_made()
         for answer in self._questions.values():
             if not answer.done():
                 answer.set_exception(Unavailable("the engine went away before it answered"))
@@ -141,8 +142,7 @@ class Session:
             task.cancel()
         if transfer := self._transfers.pop(body.call, None):
             transfer.close()
-        elif self._parts.tiers.leases.release((self, body.call)):
-            self._parts.tiers.room_made()
+        self._parts.tiers.end_lease((self, body.call))
         self._parts.finder.release((self, body.call))
         self._reply(call)
 

@@ -19,7 +19,7 @@ def claimed_socket(socket: Path, group: str | None) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             if not socket.parent.exists():
-                socket.parent.mkdir(0o700, parents=True)
+                socket.parent.mkdir(0o700, parents=True, exist_ok=True)
                 _share(socket.parent, group, 0o750)
             lock = os.open(f"{socket}.lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             stack.callback(os.close, lock)

@@ -180,14 +180,14 @@ class Retrieve(_Transfer):
 
     def _query(self, wants: Sequence[Want]) -> tuple[list[bytes], list[bytes], set[bytes], Hashable]:
         absent = [want for want in wants if not self._parts.tiers.has(want.key)]
-        hashes = self._hashes[absent[0].position :] if absent else []
-        return self._digests, hashes, {want.key for want in absent}, self
+        hashes, keys = self._hashes[absent[0].position :] if absent else [], {want.key for want in absent}
+        self._parts.sources.keep(self, keys)
+        return self._digests, hashes, keys, self
 
 
 def end_hand_off(parts: Parts, hand_off: HandOff, digests: list[bytes]) -> None:
-    ticket, (here, elsewhere) = check_ticket(hand_off.ticket), _sources(parts, hand_off)
-    if here:
-        parts.hand_offs.end(ticket, digests)
+    ticket, (_, elsewhere) = check_ticket(hand_off.ticket), _sources(parts, hand_off)
+    parts.hand_offs.end(ticket, digests)  # In any case: a ticket from a client that had no node names none.
     parts.finder.drop_ticket(ticket, elsewhere, digests)
 
 

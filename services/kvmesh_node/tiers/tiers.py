@@ -1,9 +1,11 @@
 """Host memory, with the disk below it and the GPUs above."""
 
 import asyncio
+import bisect
 import logging
 import time
 from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
 
 from kvmesh_api.errors import InvalidRequest
 from kvmesh_api.v1.model_pb2 import DISK, HOST, Namespace
@@ -11,7 +13,7 @@ from kvmesh_node.catalog import Catalog, Want
 from kvmesh_node.config import NodeConfig
 from kvmesh_node.core.budget import HoldBudget
 from kvmesh_node.core.chunk import PAGE_BYTES, Chunk
-from kvmesh_node.core.leases import Leases
+from kvmesh_node.core.leases import MAX_LEASES, Leases
 from kvmesh_node.core.tier import MemoryTier
 from kvmesh_node.disk.tier import DiskTier
 from kvmesh_node.tiers.gpu import GpuTier
@@ -24,6 +26,9 @@ log = logging.getLogger(__name__)
 # Each batch costs a round trip in which nothing is copied, so they are as large as a copy can be without seeming stuck.
 MAX_BATCH_BYTES = 1 << 30
 MAX_BATCH_CHUNKS = 2048
+
+# A lookup works without its lease and a hand-off does not, so lookups may take only this much of what can be leased.
+_LOOKUPS_SHARE = 0.75
 
 
 class Tiers:
@@ -105,6 +110,20 @@ class Tiers:
         self.host.looked_up(keys)
         if self.disk is not None:
             self.disk.touch(keys)
+
+    def lease_found(self, lease: Hashable, owner: Hashable, chunks: list[Chunk], ttl_s: float) -> None:
+        """Keep as many as may be of the chunks that a lookup has found in one namespace."""
+        leases = self.leases
+        room = max(0, int(leases.cap_bytes * _LOOKUPS_SHARE) - leases.leased_bytes)
+        if chunks and len(chunks) * chunks[0].size_bytes > room:
+            added = accumulate(0 if chunk.leases else chunk.size_bytes for chunk in chunks)
+            chunks = chunks[: bisect.bisect_right(list(added), room)]
+        if chunks and len(leases) < MAX_LEASES * _LOOKUPS_SHARE:
+            leases.grant(lease, owner, chunks, ttl_s)
+
+    def end_lease(self, lease: Hashable) -> None:
+        if self.leases.release(lease):
+            self.room_made()
 
     def gpu(self, device: str) -> GpuTier | None:
         return next((gpu for gpu in self.gpus if gpu.arena.device == device), None)
