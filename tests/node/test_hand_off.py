@@ -58,6 +58,17 @@ def test_chunks_travel_during_prefill_and_only_once(sides, pages, engines):
     assert sum(peer.received_bytes for peer in status(sides[1].node).peers) - before == 4 * 65536
 
 
+@pytest.mark.parametrize("length", [512, 600])
+def test_chunks_that_have_travelled_are_copied_before_the_publish(sides, pages, engines, length):
+    (prefill, decode), tokens = engines, prompt(length)
+    pages.store(decode, tokens)
+    pull = decode.pull(ticket := prefill.ticket(tokens), tokens, ids := pages.take(length))
+    until(lambda: pages.valid(tokens, ids) == 512)
+    assert prefill.publish(tokens, pages.compute(tokens), ticket=ticket).result() == ticket
+    assert pull.result() == pages.valid(tokens, ids) == length
+    at_rest(sides[0].node, sides[1].node, timeout_s=4)
+
+
 def test_layers_can_be_pulled_a_range_at_a_time(sides, pages, engines):
     (prefill, decode), tokens = engines, prompt(300)
     ticket, ids = prefill.publish(tokens, pages.compute(tokens)).result(), pages.take(300)

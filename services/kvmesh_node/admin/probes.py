@@ -65,7 +65,7 @@ class Probe:
     async def _retrieve(self) -> ProbeResponse:
         tiers, verified = self._parts.tiers, 0
         found_in = tiers.tiers_of([want.key for want in self.wants])
-        reader = Reader(tiers, self._parts.loader, "probe", self.wants, search=self._search)
+        reader = Reader(tiers, self._parts.loader, "probe", self.wants, searches=[self._search])
         try:
             while chunks := await reader.next():
                 if not await asyncio.to_thread(self._intact, chunks):

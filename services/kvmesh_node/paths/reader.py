@@ -7,7 +7,7 @@ host memory streams through it. A reader never waits for room while it holds any
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from kvmesh_api.limits import TRANSFER_DEADLINE_S
@@ -38,7 +38,7 @@ class Claim(NamedTuple):
 
 
 class Reader:
-    """`search` looks for chunks on peers, once, at the first chunk that has no known source."""
+    """`searches` look for chunks on peers. The next is used up whenever the first chunk has no known source."""
 
     def __init__(
         self,
@@ -48,13 +48,13 @@ class Reader:
         wants: Sequence[Want],
         *,
         gpu: GpuTier | None = None,
-        search: Callable[[Sequence[Want]], Awaitable[object]] | None = None,
+        searches: Iterable[Callable[[Sequence[Want]], Awaitable[object]]] = (),
         streaming: bool = True,
     ) -> None:
         self.batch: list[Claim] = []
         """What the reader may be reading now."""
         self._tiers, self._loader, self._owner = tiers, loader, (owner, "reads")
-        self._gpu, self._search, self._streaming = gpu, search, streaming
+        self._gpu, self._searches, self._streaming = gpu, iter(searches), streaming
         self._wants = deque(wants)
         self._window: deque[Claim] = deque()
         self._window_bytes = 0
@@ -65,18 +65,35 @@ class Reader:
         """Whether every chunk has been in a batch."""
         return not (self._wants or self._window)
 
-    async def next(self, deadline: float | None = None) -> list[Chunk]:
+    async def next(self) -> list[Chunk]:
         """Release the last batch, and return the next. Empty at the end, or at a chunk that cannot be had in time."""
         self._release(self.batch)
         self.batch = []
-        deadline = deadline or time.monotonic() + BATCH_DEADLINE_S
+        deadline = time.monotonic() + BATCH_DEADLINE_S
         while not self.finished and time.monotonic() < deadline:
-            self._fill()
+            self.fill()
             while self._window and self._window[0].ready:
                 self.batch.append(self._window.popleft())
             if self.batch or not await self._wait(deadline):
                 break
         return [claim.chunk for claim in self.batch]
+
+    def fill(self) -> None:
+        """Hold, or start loading, as many more as fit the window."""
+        budget, host = self._tiers.budget, self._tiers.host
+        while self._wants and len(self._window) < MAX_BATCH_CHUNKS:
+            size = self._wants[0].space.chunk_bytes
+            limit = MAX_BATCH_BYTES if self._wants[0].key in host.chunks else self._read_ahead_bytes
+            # Room for two, so that one chunk can load while another is read.
+            if (len(self._window) > 1 and self._window_bytes + size > limit) or not budget.take(self._owner, size):
+                return
+            if not (claim := self._claim(self._wants[0])):
+                budget.give_back(self._owner, size)
+                return
+            claim.tier.hold(claim.chunk)
+            self._wants.popleft()
+            self._window.append(claim)
+            self._window_bytes += size
 
     def close(self) -> None:
         """Call this only when nothing reads the batch any more."""
@@ -96,8 +113,7 @@ class Reader:
             return bool(done)
         if self._loader.can_have(self._wants[0]):
             return await self._tiers.wait_for_room(deadline, BATCH_DEADLINE_S)
-        search, self._search = self._search, None
-        if search:
+        if search := next(self._searches, None):
             await search(list(self._wants))
         return search is not None
 
@@ -106,22 +122,6 @@ class Reader:
         self._wants.extendleft(claim.want for claim in reversed(self._window))
         self._release(list(self._window))
         self._window.clear()
-
-    def _fill(self) -> None:
-        budget, host = self._tiers.budget, self._tiers.host
-        while self._wants and len(self._window) < MAX_BATCH_CHUNKS:
-            size = self._wants[0].space.chunk_bytes
-            limit = MAX_BATCH_BYTES if self._wants[0].key in host.chunks else self._read_ahead_bytes
-            # Room for two, so that one chunk can load while another is read.
-            if (len(self._window) > 1 and self._window_bytes + size > limit) or not budget.take(self._owner, size):
-                return
-            if not (claim := self._claim(self._wants[0])):
-                budget.give_back(self._owner, size)
-                return
-            claim.tier.hold(claim.chunk)
-            self._wants.popleft()
-            self._window.append(claim)
-            self._window_bytes += size
 
     def _claim(self, want: Want) -> Claim | None:
         host = self._tiers.host

@@ -16,7 +16,7 @@ from kvmesh_node.catalog import Space, Want, check_tenant, marked
 from kvmesh_node.parts import Parts
 from kvmesh_node.paths.hand_offs import check_ticket
 from kvmesh_node.paths.lengths import servable_lengths
-from kvmesh_node.paths.reader import BATCH_DEADLINE_S, Claim, Reader
+from kvmesh_node.paths.reader import Claim, Reader
 from kvmesh_node.paths.writer import Writer
 from kvmesh_node.peers.offers import offer
 from kvmesh_node.sessions.engines import Registration
@@ -133,10 +133,12 @@ class Retrieve(_Transfer):
     def __init__(self, parts: Parts, registration: Registration, chunks: Chunks) -> None:
         super().__init__(parts, registration, chunks)
         self._gpu = parts.tiers.gpu(registration.device)
+        # Chunks are right by their keys, so those that are here are copied while we wait for the ticket.
+        self._publishing = parts.tasks.spawn(self._await_ticket()) if self._ticket and self._wants else None
+        searches = [self._join_ticket, self._search]
         self._reader = Reader(
-            parts.tiers, parts.loader, registration.session, self._wants, gpu=self._gpu, search=self._search
+            parts.tiers, parts.loader, registration.session, self._wants, gpu=self._gpu, searches=searches
         )
-        self._awaits_ticket = bool(self._ticket and self._wants)
         for space in self._spaces:
             if self._gpu:
                 self._gpu.reused(space.keys(self._whole_hashes))
@@ -144,11 +146,7 @@ class Retrieve(_Transfer):
                 parts.tiers.used(space.keys(self._whole_hashes))
 
     async def next(self) -> Grant:
-        deadline = time.monotonic() + BATCH_DEADLINE_S
-        if self._awaits_ticket:
-            self._awaits_ticket = False
-            await self._await_ticket()
-        await self._reader.next(deadline)
+        await self._reader.next()
         batch = self._reader.batch
         if self._gpu:
             self._gpu.fill_later(claim.want.key for claim in batch if claim.tier is not self._gpu.tier)
@@ -160,10 +158,17 @@ class Retrieve(_Transfer):
 
     def close(self) -> None:
         self._reader.close()
+        metrics.moved("retrieve", self._moved_bytes, time.monotonic() - self._started)
+        if self._publishing and not self._publishing.done():
+            # To end a hand-off before it is published would make that fail.
+            self._publishing.add_done_callback(lambda _: self._let_go())
+        else:
+            self._let_go()
+
+    def _let_go(self) -> None:
         self._parts.finder.release(self)
         if self._ticket and not self._hand_off.keep:
             end_hand_off(self._parts, self._hand_off, self._digests)
-        metrics.moved("retrieve", self._moved_bytes, time.monotonic() - self._started)
 
     async def _await_ticket(self) -> None:
         """A ticket does not say which of its nodes has this shard, so wait on them all until one does."""
@@ -173,7 +178,12 @@ class Retrieve(_Transfer):
         for wait in asyncio.as_completed([parts.tasks.spawn(one) for one in waits]):
             await wait
             if all(map(parts.loader.can_have, self._wants)):
-                return
+                break
+        self._reader.fill()
+
+    async def _join_ticket(self, _: Sequence[Want]) -> None:
+        if self._publishing:
+            await asyncio.wait([self._publishing])
 
     async def _search(self, wants: Sequence[Want]) -> None:
         await self._parts.finder.search(*self._query(wants))
