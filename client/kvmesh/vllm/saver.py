@@ -13,6 +13,9 @@ from kvmesh.vllm.paging import Paging, runs_of
 from kvmesh.vllm.pins import Pins
 from kvmesh.vllm.sequence import Sequence
 
+# Going through every request at every step would be most of the connector's cost while the engine decodes.
+_LAG_TOKENS = 16
+
 
 class Saver:
     def __init__(
@@ -24,6 +27,10 @@ class Saver:
         self._hand_offs = hand_offs
         self._counts = counts
         self._blocks_per_chunk = sum(paging.chunk_tokens // group.block_tokens for group in paging.attention)
+        windows = [group.window_tokens for group in paging.groups if group.window_tokens]
+        # A short window would recycle a chunk's first block meanwhile.
+        self._lag_tokens = _LAG_TOKENS if all(w >= paging.chunk_tokens + 2 * _LAG_TOKENS for w in windows) else 0
+        self._unseen_tokens = 0
 
     def plan(self, output: SchedulerOutput, sequences: Mapping[str, Sequence], view: kvmesh.CacheView) -> None:
         """The workers start these saves when the step has computed their tokens."""
@@ -32,6 +39,10 @@ class Saver:
             if sequence := sequences.get(request_id):
                 hand_off = outgoing.get(request_id)
                 self._save_states(sequence, offers, hand_off.destination if hand_off else "")
+        self._unseen_tokens += max(output.num_scheduled_tokens.values(), default=0)
+        if self._unseen_tokens < self._lag_tokens and not outgoing:
+            return
+        self._unseen_tokens = 0
         for request_id, scheduled_tokens in output.num_scheduled_tokens.items():
             if sequence := sequences.get(request_id):
                 computed_tokens = sequence.request.num_computed_tokens + scheduled_tokens

@@ -73,7 +73,7 @@ def test_a_request_that_waits_for_blocks_looks_up_once(start):
 def test_a_preempted_request_loads_the_tokens_that_it_had_generated(start):
     engine = start()
     request = engine.add(prompt(200), 100)
-    engine.step_until(lambda: request.num_tokens > 260 and not engine.connector._scheduler.pins)
+    engine.step_until(lambda: request.num_tokens > 280 and not engine.connector._scheduler.pins)
     assert engine.scheduler.reset_prefix_cache(reset_running_requests=True)
     engine.drain()
     assert (request.num_preemptions, engine.counts["loaded_tokens"]) == (1, 256)

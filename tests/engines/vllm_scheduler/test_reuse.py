@@ -122,5 +122,7 @@ def test_the_node_learns_the_engines_load(start, node):
     engine.step_until(lambda: all(request.num_output_tokens for request in requests))
     until(lambda: load() == (2, 140, 3 + 7))
     assert (seen().engine.url, seen().engine.total_blocks) == ("http://127.0.0.1:1", 255)
+    engine.step_until(lambda: requests[0].num_output_tokens > 18)
+    until(lambda: load() == (2, 49 + 113, 4 + 8))
     engine.drain()
     until(lambda: load() == (0, 0, 0))
