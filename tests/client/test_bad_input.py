@@ -1,9 +1,11 @@
+import os
+
 import numpy as np
 import pytest
 import torch
 
 import kvmesh
-from kvmesh_api import limits
+from kvmesh_api import limits, sockets
 from support.pages import Pages, prompt
 
 IDS = list(range(32))
@@ -134,6 +136,13 @@ def test_no_node_is_an_error_that_says_what_to_do(tmp_path):
         kvmesh.connect("/tmp/kvmesh-none/node.sock", timeout=0.3)
     with pytest.raises(kvmesh.InvalidRequest, match="too long"):
         kvmesh.connect(tmp_path / ("x" * 108))
+
+
+def test_a_default_socket_that_another_user_makes_later_is_not_used(node, monkeypatch):
+    monkeypatch.setattr(sockets, "_own_directory", lambda: node.socket.parent)
+    monkeypatch.setattr(os, "getuid", lambda: os.geteuid() + 1)
+    with pytest.raises(kvmesh.InvalidRequest, match="belongs to another user"):
+        kvmesh.connect(node.socket)
 
 
 def test_a_distant_release_is_refused_or_runs_uncached(node, monkeypatch):

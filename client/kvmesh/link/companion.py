@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from kvmesh_api.errors import Unavailable
 from kvmesh_api.limits import check_protocol
-from kvmesh_api.sockets import GOODBYE, companion_of
+from kvmesh_api.sockets import GOODBYE, check_owner, companion_of
 from kvmesh_api.v1.cache_pb2 import Hello
 from kvmesh_ops.mapping import Mapping
 
@@ -28,6 +28,7 @@ class Companion:
             try:
                 self._socket.settimeout(timeout_s)
                 self._socket.connect(str(companion_of(path)))
+                check_owner(path)
                 self.hello = self._receive(path)
             except PermissionError:
                 raise Unavailable(f"this user may not open {str(path)!r}; see the node's --socket-group") from None
