@@ -11,16 +11,19 @@ from types import SimpleNamespace
 from kvmesh_api.hashes import hash_tokens, split_hashes
 from kvmesh_api.limits import LEASE_S
 from kvmesh_api.sockets import companion_of
+from kvmesh_api.v1 import cache_pb2 as pb
 from kvmesh_api.v1.admin_pb2 import ClearRequest
-from kvmesh_api.v1.model_pb2 import HOST, LayerGroup, Model, Namespace
+from kvmesh_api.v1.model_pb2 import BOTH, HOST, Engine, LayerGroup, Model, Namespace
 from kvmesh_node.admin import removal
 from kvmesh_node.admin.prefixes import Target
 from kvmesh_node.config import NodeConfig
+from kvmesh_node.core import leases
 from kvmesh_node.parts import Parts
 from kvmesh_node.paths.lookups import Lookup, Shape
 from kvmesh_node.paths.reader import Reader
 from kvmesh_node.peers import sources
 from kvmesh_node.peers.finder import Search
+from kvmesh_node.sessions import session
 from kvmesh_node.sessions.service import CacheService
 from support.disk_rig import eventually, in_loop
 
@@ -109,6 +112,19 @@ async def test_a_long_prefetch_does_not_forget_its_peers(tmp_path, monkeypatch):
         assert known_after(2 * LEASE_S)
         parts.finder.release("job")
         assert not known_after(4 * LEASE_S)
+
+
+@in_loop
+async def test_a_client_that_never_releases_cannot_fill_the_table_of_leases(tmp_path, monkeypatch):
+    monkeypatch.setattr(leases, "MAX_LEASED_CHUNKS", 40)
+    monkeypatch.setattr(session, "_MAX_LEASED_CHUNKS", 10)
+    async with node_with_four_chunks(tmp_path) as (parts, wants):
+        greedy = session.Session(parts, bool)
+        greedy.handle(pb.Call(register=pb.Register(cache=1, model=MODEL, engine=Engine(id="e", role=BOTH))))
+        for call in range(1, 20):
+            greedy.handle(pb.Call(id=call, lookup=pb.Lookup(cache=1, hashes=PREFIX.hashes, tenant=PREFIX.tenant)))
+        assert parts.hand_offs.keep(bytes(16), wants[0].space, [wants[0].key], 60)
+        assert (greedy, 19) in parts.tiers.leases
 
 
 @in_loop

@@ -4,13 +4,13 @@ import asyncio
 import itertools
 import logging
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from kvmesh_api.errors import Error, InvalidRequest, NotFound, Unavailable, code_of, from_code
 from kvmesh_api.keys import check_model
-from kvmesh_api.limits import LEASE_S
+from kvmesh_api.limits import LEASE_S, MAX_KEYS
 from kvmesh_api.v1 import cache_pb2 as pb
 from kvmesh_api.v1.admin_pb2 import ChecksumRequest, ChecksumResponse
 from kvmesh_api.v1.model_pb2 import Role
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 _MAX_CACHES = 256
 _MAX_STORES = 256
 _MAX_CALLS_AT_WORK = 2048
+_MAX_LEASES = 8192
+_MAX_LEASED_CHUNKS = MAX_KEYS
 _ANSWER_S = 30.0
 
 
@@ -36,6 +38,8 @@ class Session:
         self._parts, self._record_slots = parts, record_slots
         self._caches: dict[int, Registration] = {}
         self._transfers: dict[int, Store | Retrieve] = {}
+        self._leases: OrderedDict[int, int] = OrderedDict()  # The chunks of each hit that has not been released.
+        self._leased_chunks = 0
         self._working: dict[int, asyncio.Task[None]] = {}
         self._questions: dict[int, asyncio.Future[pb.Answer]] = {}
         self._question_ids = itertools.count(1)
@@ -124,17 +128,18 @@ class Session:
 
         async def with_peers() -> None:
             await lookups.add_peers(lookup, lease)
-            self._reply(call, hit=lookups.finish(lookup, lease, self))
+            self._answer_lookup(call, lookup)
             if not lookup.chunks:
                 self._parts.finder.release(lease)
 
         if lookups.peers_could_help(lookup) and len(self._working) < _MAX_CALLS_AT_WORK // 2:
             self._work(call, with_peers)
         else:
-            self._reply(call, hit=lookups.finish(lookup, lease, self))
+            self._answer_lookup(call, lookup)
 
     def _on_renew(self, call: int, body: pb.Renew) -> None:
-        self._parts.tiers.leases.renew((self, body.call), LEASE_S)
+        if self._parts.tiers.leases.renew((self, body.call), LEASE_S):
+            self._leases.move_to_end(body.call)
         self._reply(call)
 
     def _on_release(self, call: int, body: pb.Release) -> None:
@@ -142,8 +147,7 @@ class Session:
             task.cancel()
         if transfer := self._transfers.pop(body.call, None):
             transfer.close()
-        self._parts.tiers.end_lease((self, body.call))
-        self._parts.finder.release((self, body.call))
+        self._end_lease(body.call)
         self._reply(call)
 
     def _on_store(self, call: int, body: pb.Store) -> None:
@@ -173,6 +177,20 @@ class Session:
         if (answer := self._questions.get(body.question)) and not answer.done():
             answer.set_result(body)
         self._reply(call)
+
+    def _answer_lookup(self, call: int, lookup: Lookup) -> None:
+        """A client that does not release loses its oldest leases, and so cannot fill the table that all share."""
+        self._reply(call, hit=self._parts.lookups.finish(lookup, (self, call), self))
+        if chunks := lookup.chunks * len(lookup.keys):
+            self._leases[call] = chunks
+            self._leased_chunks += chunks
+        while len(self._leases) > _MAX_LEASES or self._leased_chunks > _MAX_LEASED_CHUNKS:
+            self._end_lease(next(iter(self._leases)))
+
+    def _end_lease(self, call: int) -> None:
+        self._leased_chunks -= self._leases.pop(call, 0)
+        self._parts.tiers.end_lease((self, call))
+        self._parts.finder.release((self, call))
 
     def _start(self, call: int, kind: str, chunks: pb.Chunks, make: Callable[[Registration], Store | Retrieve]) -> None:
         self._check_new(call)
@@ -208,7 +226,7 @@ class Session:
         self._working[name] = self._parts.tasks.spawn(run())
 
     def _check_new(self, call: int) -> None:
-        if not call or call in self._transfers or call in self._working:
+        if not call or call in self._transfers or call in self._working or call in self._leases:
             raise InvalidRequest(f"the call needs an id of its own, and {call} is not one")
 
     def _cache(self, cache: int) -> Registration:
