@@ -25,7 +25,7 @@ _PRIOR_REQUESTS = 4
 # Until the data says otherwise, what has been used often will be used again.
 _HUNCH = (1.0 + np.indices((*SHAPE, 1))[0]).astype(np.float64)
 # Estimates are noisy, so we favour the young: a small difference in worth leaves the order of LRU as it is.
-_RECENCY = (np.arange(HORIZON_TICKS) + 4.0) ** (-1 / 3)
+_RECENCY = 1 / np.sqrt(np.arange(HORIZON_TICKS) + 4.0)
 
 _Table: TypeAlias = npt.NDArray[np.float64]
 
