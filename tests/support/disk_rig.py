@@ -82,8 +82,7 @@ class Rig:
             self.disk.write_behind(chunk)
 
     async def settle(self):
-        await self.disk._write_all()
-        await self.disk.sync()
+        await self.disk.drain()
 
     async def store(self, keys, size_bytes, chained=True):
         """Leave a prompt on disk alone."""

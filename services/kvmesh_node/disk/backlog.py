@@ -36,12 +36,11 @@ class Backlog:
     def discard(self, key: bytes) -> None:
         self._keys.pop(key, None)
 
-    def next_batch(self) -> list[tuple[Chunk, Place]]:
-        """The oldest chunks that are still in host memory, each with a reserved slot."""
-        batch: dict[bytes, tuple[Chunk, Place]] = {}
-        size_bytes = 0
+    def next_batch(self, in_flight: dict[bytes, tuple[Chunk, Place]]) -> list[tuple[Chunk, Place]]:
+        """The oldest chunks that are still in host memory and not in flight, each with a reserved slot."""
+        batch, size_bytes = dict(in_flight), 0
         for _ in range(_BATCH_CHUNKS):
-            if not self._keys or (batch and size_bytes >= self._batch_bytes):
+            if not self._keys or (size_bytes and size_bytes >= self._batch_bytes):
                 break
             key, _ = self._keys.popitem(last=False)
             chunk = self._host.chunks.get(key)
@@ -54,7 +53,7 @@ class Backlog:
                 size_bytes += padded(chunk.size_bytes)
         if not self._keys or len(self._tried) > _MAX_KEYS:
             self._tried.clear()
-        return list(batch.values())
+        return list(batch.values())[len(in_flight) :]
 
     def _place(self, chunk: Chunk, batch: dict[bytes, tuple[Chunk, Place]]) -> Place | None:
         parent = needed_parent(chunk.key, chunk.parent, chunk.chained)

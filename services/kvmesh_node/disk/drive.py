@@ -1,5 +1,6 @@
 """A drive: one directory's share of the tier, its free slots and its health."""
 
+import asyncio
 import errno
 import logging
 import math
@@ -34,7 +35,11 @@ class Drive:
         """Slabs whose files are out of date."""
         self.unflushed: set[str] = set()
         """Files in which records were erased since the last sync."""
-        self.error = ""
+        self.updating: asyncio.Future[None] | None = None
+        """The thread that is changing its files."""
+        self.missed_a_removal = False
+        self.fault = ""
+        self._overdue: asyncio.Future[None] | None = None
         self._clock = clock
         self._with_room: dict[int, dict[Slab, None]] = {}
         self._reads = 0
@@ -44,8 +49,14 @@ class Drive:
         self._logged_s: dict[str, float] = {}
 
     @property
+    def error(self) -> str:
+        if self.updating and self.updating is self._overdue:
+            return f"writes to {str(self.path)!r} have stalled; it is given no more until they end"
+        return self.fault
+
+    @property
     def is_writable(self) -> bool:
-        return self.directory is not None and self._clock() >= self._resting_until_s
+        return self.directory is not None and not self.updating and self._clock() >= self._resting_until_s
 
     @property
     def is_full(self) -> bool:
@@ -117,18 +128,22 @@ class Drive:
         """A write failed. Ask less of the drive for a while."""
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             self._full_at_bytes, self._full_until_s = self.used_bytes, self._clock() + RETRY_S
-            self.error = f"{str(self.path)!r} is full; free some space, or lower --disk-size"
+            self.fault = f"{str(self.path)!r} is full; free some space, or lower --disk-size"
             self.report("full", self.error)
         else:
-            self.error = f"cannot write to {str(self.path)!r}: {error.strerror}"
+            self.fault = f"cannot write to {str(self.path)!r}: {error.strerror}"
             self.report("io", self.error)
             self.rest()
+
+    def fell_behind(self) -> None:
+        self._overdue = self.updating
+        self.report("io", self.error)
 
     def rest(self) -> None:
         self._resting_until_s = self._clock() + RETRY_S
 
     def recover(self) -> None:
-        self.error = ""
+        self.fault, self.missed_a_removal = "", False
         self._full_until_s = self._resting_until_s = -math.inf
 
     def report(self, kind: str, message: str, count: int = 1) -> None:

@@ -33,6 +33,13 @@ class Scan:
     namespaces: list[Namespace] = field(default_factory=list)
     damaged: int = 0
 
+    def forget_chunks(self) -> None:
+        """Leave the slabs empty, so that the writer deletes them."""
+        self.chunks = []
+        for slab in self.slabs:
+            slab.free = list(reversed(range(slab.slots)))
+            slab.stale = set(slab.free)
+
 
 def open_directory(path: Path, *, create: bool) -> tuple[Directory, Scan]:
     """Lock a directory and read it."""

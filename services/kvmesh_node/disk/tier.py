@@ -28,6 +28,8 @@ from kvmesh_serving.tasks import Tasks
 log = logging.getLogger(__name__)
 
 INSPECT_S = 1.0
+SYNC_DEADLINE_S = 40.0
+"""Within the minute that an admin call has by default, even through a controller."""
 _MIN_SHARE_BYTES = 64 << 10
 _LAYOUTS_SHARE = 16
 
@@ -55,8 +57,6 @@ class DiskTier:
         self._reader = Reader(arena, self._index)
         self._writer = Writer(arena, host, self._index, on_release)
         self._on_change = on_change
-        self._wake = asyncio.Event()
-        self._turn = asyncio.Lock()  # whoever has it may change files, or the set of slabs
         self._tasks = Tasks()
 
     async def open(self) -> None:
@@ -71,13 +71,19 @@ class DiskTier:
         self._adopt(scans)
         self._index.on_change = self._on_change
         metrics.PENDING.set_function(lambda: len(self._writer.backlog) + len(self._writer.writes))
-        self._tasks.spawn(self._keep_writing())
-        self._tasks.spawn(self._keep_inspecting())
+        self._tasks.spawn(self._writer.run())
+        for drive in self._drives:
+            self._tasks.spawn(self._keep_inspecting(drive))
+
+    async def drain(self) -> None:
+        """Write all that is pending."""
+        await self._writer.drain()
+        await self._writer.flush(None)
 
     async def close(self, deadline_s: float) -> None:
         """Write what is pending, for up to `deadline_s`."""
         ends_s = time.monotonic() + deadline_s
-        drain = self._tasks.spawn(self._drain())
+        drain = self._tasks.spawn(self.drain())
         drained, _ = await asyncio.wait([drain], timeout=deadline_s)
         if not drained:
             log.warning("disk tier: stopping with %d chunks unwritten", len(self._writer.backlog))
@@ -114,13 +120,12 @@ class DiskTier:
     def remember(self, namespace: Namespace) -> None:
         if self._layouts.remember(namespace):
             self._writer.save_layouts(self._layouts.pack())
-            self._wake.set()
 
     def write_behind(self, chunk: Chunk) -> None:
         """Write a cached chunk later, if it is still in host memory by then."""
         if chunk.key not in self._index.places:
             self._writer.backlog.add(chunk.key)
-            self._wake.set()
+            self._writer.wake()
 
     async def read(self, chunk: Chunk) -> bool:
         """Fill and verify a reserved chunk. Even when cancelled, this ends only once nothing can write there."""
@@ -132,14 +137,17 @@ class DiskTier:
     def remove(self, key: bytes) -> bool:
         """Return whether the chunk was on disk. A write of it that is pending or in flight is called off."""
         self._writer.cancel(key)
-        self._wake.set()
+        self._writer.wake()
         return self._index.remove(key)
 
     async def sync(self) -> None:
         """Make every removal so far survive a crash."""
-        # Shielded, since a batch that is abandoned half way would never be accounted for.
-        if failed := await asyncio.shield(self._tasks.spawn(self._flush())):
-            raise Unavailable(f"removed chunks may return at a restart: {failed[0].error or 'the disk is gone'}")
+        for drive in self._drives:
+            drive.missed_a_removal |= drive.directory is None
+        if failed := await self._writer.flush(SYNC_DEADLINE_S):
+            raise Unavailable(
+                f"removed chunks may return at a restart: {failed[0].error or 'the disk is gone or slow'}"
+            )
 
     def status(self) -> TierStatus:
         used_bytes = sum(drive.used_bytes + drive.layouts_bytes for drive in self._drives)
@@ -165,56 +173,46 @@ class DiskTier:
             if found.damaged:
                 drive.report_damage(found.damaged)
         self._writer.save_layouts(self._layouts.pack())
-        self._wake.set()
 
-    async def _keep_writing(self) -> None:
-        while True:
-            await self._wake.wait()
-            self._wake.clear()
-            await self._write_all()
-
-    async def _write_all(self) -> None:
-        while self._writer.has_work:
-            async with self._turn:
-                await self._writer.write_batch()
-            await asyncio.sleep(0)  # a batch may have had nothing to wait for
-
-    async def _flush(self) -> list[Drive]:
-        async with self._turn:
-            return await self._writer.flush()
-
-    async def _drain(self) -> None:
-        await self._write_all()
-        await self._flush()
-
-    async def _keep_inspecting(self) -> None:
+    async def _keep_inspecting(self, drive: Drive) -> None:
         while True:
             await asyncio.sleep(INSPECT_S)
-            for drive in self._drives:
-                async with self._turn:
-                    await (self._inspect(drive, drive.directory) if drive.directory else self._reopen(drive))
-            self._wake.set()
+            if (directory := drive.directory) is None:
+                await self._reopen(drive)
+            elif await asyncio.to_thread(directory.is_in_place):
+                await self._drop_deleted_slabs(drive, directory)
+            else:
+                await self._let_go(drive, directory)
+            self._writer.wake()
 
-    async def _inspect(self, drive: Drive, directory: Directory) -> None:
+    async def _drop_deleted_slabs(self, drive: Drive, directory: Directory) -> None:
         """Notice deleted files before a lookup promises their chunks."""
-        if await asyncio.to_thread(directory.is_in_place):
-            with contextlib.suppress(OSError, InvalidRequest):
-                for name in drive.slabs.keys() - await asyncio.to_thread(directory.our_files):
-                    if lost := self._index.drop_slab(drive, drive.slabs[name]):
-                        drive.report_damage(lost)
-            return
-        directory.close()
+        expected = {name for name, slab in drive.slabs.items() if slab.exists}
+        with contextlib.suppress(OSError, InvalidRequest):
+            deleted = expected.difference(await asyncio.to_thread(directory.our_files))
+            if deleted and drive.updating:  # it may have slots there
+                await asyncio.wait([drive.updating])
+            for name in () if drive.updating else deleted & drive.slabs.keys():
+                if lost := self._index.drop_slab(drive, drive.slabs[name]):
+                    drive.report_damage(lost)
+
+    async def _let_go(self, drive: Drive, directory: Directory) -> None:
         drive.directory = None
+        with contextlib.closing(directory):
+            if drive.updating:
+                await asyncio.wait([drive.updating])
         for slab in list(drive.slabs.values()):
             self._index.drop_slab(drive, slab)
             await asyncio.sleep(0)  # a million chunks at once would stall the node
-        drive.error = f"the directory {str(drive.path)!r} is gone; it will be used again once it is back"
-        drive.report("vanished", drive.error)
+        drive.fault = f"the directory {str(drive.path)!r} is gone; it will be used again once it is back"
+        drive.report("vanished", drive.fault)
 
     async def _reopen(self, drive: Drive) -> None:
         # It is not created again: if its file system was unmounted, that would fill the one beneath.
         with contextlib.suppress(InvalidRequest):
             drive.directory, found = await asyncio.to_thread(open_directory, drive.path, create=False)
+            if drive.missed_a_removal:
+                found.forget_chunks()
             drive.recover()
             self._adopt({drive: found})
             log.info("disk tier: %r is back", str(drive.path))

@@ -9,7 +9,7 @@ import pytest
 
 from kvmesh_api.errors import InvalidRequest, Unavailable
 from kvmesh_api.v1.model_pb2 import LayerGroup, Model, Namespace
-from kvmesh_node.disk import reader, tier, update
+from kvmesh_node.disk import reader, tier, update, writer
 from kvmesh_node.disk.drive import RETRY_S
 from kvmesh_node.disk.format import RECORD_BYTES, file_name, unpack_record
 from support.disk_rig import KIB, MIB, Rig, errors, eventually, in_loop, keys_of, opened, slabs_in
@@ -245,3 +245,50 @@ async def test_foreign_files_are_never_touched(tmp_path):
             rig.disk.remove(key)
     assert before.items() <= contents(tmp_path).items()
     assert len(list(tmp_path.iterdir())) == 7
+
+
+@in_loop
+async def test_a_drive_that_hangs_costs_only_its_own_writes(tmp_path, monkeypatch):
+    go_on, real, later = threading.Event(), update.Update.apply, keys_of("later", 4)
+
+    def apply(self):
+        assert self.directory.path.name != "hung" or go_on.wait(20)
+        real(self)
+
+    async with opened(tmp_path / "hung", tmp_path / "sound") as rig:
+        await rig.settle()
+        monkeypatch.setattr(update.Update, "apply", apply)
+        monkeypatch.setattr(writer, "PATIENCE_S", 0.02)
+        rig.put(KEYS, SIZE)
+        await eventually(lambda: sum(rig.present(KEYS)) == 4)
+        rig.put(later, SIZE)
+        await eventually(lambda: all(rig.present(later)))
+        assert "hung" in rig.disk.status().error
+
+        # Two chunks are deleted while their writes hang, and one of them is stored again.
+        deleted, renewed = [key for key in KEYS if key not in rig.disk][-2:]
+        for key in (deleted, renewed):
+            assert rig.host.remove(key) and not rig.disk.remove(key)
+        rig.put([renewed], SIZE)
+        with monkeypatch.context() as patch, pytest.raises(Unavailable, match="hung"):
+            patch.setattr(tier, "SYNC_DEADLINE_S", 0.02)
+            await rig.disk.sync()
+        go_on.set()
+        await rig.settle()
+        assert not rig.disk.status().error
+    async with opened(tmp_path / "hung", tmp_path / "sound") as rig:
+        assert await rig.load(KEYS + later, SIZE) == [key != deleted for key in KEYS + later]
+
+
+@in_loop
+async def test_a_directory_that_was_away_during_a_removal_comes_back_empty(tmp_path):
+    directory = tmp_path / "disk"
+    async with opened(directory) as rig:
+        await rig.store(KEYS, SIZE)
+        directory.rename(tmp_path / "away")
+        await eventually(lambda: "is gone" in rig.disk.status().error)
+        await rig.disk.sync()
+        (tmp_path / "away").rename(directory)
+        await eventually(lambda: not rig.disk.status().error)
+        assert not len(rig.disk)
+        await eventually(lambda: not slabs_in(directory))
