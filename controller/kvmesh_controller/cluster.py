@@ -58,6 +58,8 @@ class Cluster:
             elif node and node.lease == record.lease and key.node not in self._damaged:
                 self._put_detail(node, key, record.value)
         except (DecodeError, InvalidRequest) as error:
+            if not key.kind:
+                self._remove(key.node)
             self._damage(key.node, record.lease, str(error))
 
     def delete(self, key: bytes) -> None:

@@ -14,7 +14,7 @@ from kvmesh_api.v1.controller_pb2 import Join, ReportRequest
 from kvmesh_api.v1.records_pb2 import JournalEntry, Member
 from kvmesh_controller import metrics
 from kvmesh_controller.store import records
-from kvmesh_controller.store.contract import Store, Write
+from kvmesh_controller.store.contract import Store, Write, cluster_of
 from kvmesh_controller.store.records import Record
 
 log = logging.getLogger(__name__)
@@ -44,10 +44,10 @@ class Session:
             session = cls(store, join, earlier.lease, resumed=True)
             expected = earlier.value
         else:
-            if earlier:
+            if earlier and earlier.lease:
                 await store.revoke(earlier.lease)
             session = cls(store, join, await store.grant(), resumed=False)
-            expected = None
+            expected = earlier.value if earlier and not earlier.lease else None
         if not await store.write(Write(session._key, expected, session._lease, {session._key: session._member})):
             raise Unavailable(f"another stream joined as node {join.node!r} at the same moment")
         metrics.JOINS.labels("resumed" if session.resumed else "new").inc()
@@ -57,12 +57,14 @@ class Session:
     async def store(self, request: ReportRequest) -> None:
         if request.HasField("join"):
             raise InvalidRequest("this stream has already joined")
-        write = self._write_of(request)
+        write, in_doubt = self._write_of(request), False
         if time.monotonic() - self._renewed_at >= _RENEW_S:
             self._renewed_at = time.monotonic()
             if not await self._store.renew(self._lease):
                 raise Unavailable("the node's lease has ended; join again")
-        if write.puts and not await self._store.write(write):
+            # A lease outlives records that somebody deletes, and an idle node has no write by which to find out.
+            in_doubt = not self._is_listed()
+        if (write.puts or in_doubt) and not await self._store.write(write):
             raise Unavailable("the node's lease has ended, or a newer stream has taken over; join again")
         self._number += request.HasField("entry")
         metrics.SNAPSHOTS.inc(bool(write.deletes))
@@ -70,6 +72,10 @@ class Session:
     async def leave(self) -> None:
         await self._store.revoke(self._lease)
         log.info("node %r left", self._join.node)
+
+    def _is_listed(self) -> bool:
+        node = cluster_of(self._store).nodes.get(self._join.node)
+        return node is not None and node.lease == self._lease
 
     def _write_of(self, request: ReportRequest) -> Write:
         node, boot_id = self._join.node, self._join.boot_id
@@ -105,6 +111,8 @@ def _check_join(join: Join) -> None:
 
 async def _can_resume(store: Store, join: Join, earlier: Record) -> bool:
     """Raises if the name is not this stream's to take."""
+    if not earlier.lease:
+        return False  # no replica wrote it, and it would never expire
     try:
         member = Member.FromString(earlier.value)
     except DecodeError:

@@ -237,3 +237,15 @@ def test_etcd_stays_the_same_size_under_churn(cluster, members):
         members.run(asyncio.wait, serving)
     # Without folding or compaction, the last size would be three times the second.
     assert sizes[-1] < 1.5 * sizes[1], sizes
+
+
+@pytest.mark.parametrize("words", [["del", "--prefix", "/"], ["put", "/kvmesh/members/idle", "junk"]])
+def test_an_idle_node_reports_again_when_its_member_record_is_lost(cluster, members, words):
+    [etcd], tokens = cluster.etcd(), prompt(10)
+    replica = cluster.controller(etcd=[etcd])
+    node = members.add("idle", [replica])
+    node.set(keys_of(tokens))
+    until(lambda: agree([replica], [node], tokens))
+    etcdctl(etcd, *words)
+    until(lambda: new_journals([replica]) == 2, DEATH_S, step_s=0.1)
+    until(lambda: agree([replica], [node], tokens))
