@@ -13,7 +13,7 @@ from kvmesh_api.v1 import admin_pb2 as pb
 from kvmesh_api.v1.admin_pb2_grpc import AdminServiceServicer
 from kvmesh_controller.cluster import Node
 from kvmesh_controller.node_calls import MAX_DEADLINE_S, NodeCalls, Reply
-from kvmesh_controller.prefetch_jobs import Part, PrefetchJobs, prefetch_calls
+from kvmesh_controller.prefetch_jobs import Part, job_id_of, parts_of, prefetch_calls, unknown_job
 from kvmesh_controller.store.contract import Store, cluster_of
 
 _QUICK_DEADLINE_S = 5.0
@@ -25,7 +25,6 @@ class ClusterAdmin(AdminServiceServicer):
 
     def __init__(self, store: Store, calls: NodeCalls) -> None:
         self._store, self._calls = store, calls
-        self._jobs = PrefetchJobs()
 
     async def Status(self, request: pb.StatusRequest, context: Any) -> pb.StatusResponse:
         replies = await self._ask("Status", self._named(request.nodes), pb.StatusRequest(), context, _QUICK_DEADLINE_S)
@@ -62,25 +61,31 @@ class ClusterAdmin(AdminServiceServicer):
         replies = await self._calls.fan_out("Prefetch", calls, _deadline_s(context, _QUICK_DEADLINE_S))
         if all(reply.error for reply in replies) and (error := replies[0].error):
             raise error
-        parts = [Part(one.node, one.response.job_id if one.response else "", one.error_text) for one in replies]
+        parts = [Part(one.node.name, one.response.job_id if one.response else "") for one in replies]
         return pb.PrefetchResponse(
-            job_id=self._jobs.add(parts) if any(part.job_id for part in parts) else "",
+            job_id=job_id_of(parts) if any(part.job_id for part in parts) else "",
             chunks=max(reply.response.chunks for reply in replies if reply.response),
             nodes=_results(replies, "chunks"),
         )
 
     async def PrefetchStatus(self, request: pb.PrefetchStatusRequest, context: Any) -> pb.PrefetchStatusResponse:
-        parts = self._jobs.parts(request.job_id)
-        calls = [(part.node, pb.PrefetchStatusRequest(job_id=part.job_id)) for part in parts if part.job_id]
+        parts, nodes = parts_of(request.job_id), cluster_of(self._store).nodes
+        live = [part for part in parts if part.job_id and part.node in nodes]
+        calls = [(nodes[part.node], pb.PrefetchStatusRequest(job_id=part.job_id)) for part in live]
         replies = await self._calls.fan_out("PrefetchStatus", calls, _deadline_s(context, _QUICK_DEADLINE_S))
+        if all(isinstance(reply.error, NotFound) for reply in replies):
+            raise unknown_job(request.job_id)
         answers = [reply.response for reply in replies if reply.response]
         states = pb.PrefetchStatusResponse
-        unstarted = [Reply(part.node, error=Unavailable(part.error)) for part in parts if part.error]
+        lost = [
+            pb.NodeResult(node=name, error="it has left the cluster" if job_id else "the prefetch did not start there")
+            for name, job_id in sorted(set(parts).difference(live))
+        ]
         return pb.PrefetchStatusResponse(
             state=states.PENDING if any(one.state == states.PENDING for one in answers) else states.COMPLETED,
             found_keys=sum(one.found_keys for one in answers),
             total_keys=sum(one.total_keys for one in answers),
-            nodes=_results(replies + unstarted, "found_keys"),
+            nodes=[*_results(replies, "found_keys"), *lost],
         )
 
     async def SwitchRole(self, request: pb.SwitchRoleRequest, context: Any) -> pb.SwitchRoleResponse:

@@ -63,6 +63,20 @@ def test_a_prefetch_warms_a_node_that_has_never_seen_the_model(rig):
     until(lambda: rig.admin.status().controller.placements == 0)
 
 
+def test_a_job_can_be_read_at_a_replica_that_did_not_start_it(rig):
+    with Members() as members:
+        silent = members.add("c,@", [rig.controller], address="")
+        until(lambda: silent.reporter.connected)
+        job = rig.admin.prefetch(rig.model, rig.tokens, nodes=["a", "c,@"])
+    rig.controller.kill()
+    rig.controller.start()
+    until(lambda: metric(rig.controller, "kvmesh_controller_nodes") == 2)
+    with rig.controller.admin() as admin:
+        until(lambda: admin.prefetch_status(job.job_id).state == PrefetchStatusResponse.COMPLETED)
+        results = chunks_by_node(admin.prefetch_status(job.job_id))
+    assert results == {"a": 4, "c,@": "the prefetch did not start there"}
+
+
 def test_mistakes_are_errors_of_the_call_and_change_nothing(rig):
     admin = rig.admin
     assert admin.prefetch(rig.model, [1, 2]).job_id == ""
@@ -73,6 +87,7 @@ def test_mistakes_are_errors_of_the_call_and_change_nothing(rig):
         (kvmesh.InvalidRequest, "one node", admin.engine_info),
         (kvmesh.NotFound, "no node 'c'", lambda: admin.status(nodes=["c"])),
         (kvmesh.NotFound, "no job", lambda: admin.prefetch_status("nothing")),
+        (kvmesh.NotFound, "no job", lambda: admin.prefetch_status("expired@a,@b,1@gone")),
         (kvmesh.NotFound, "no engine", lambda: admin.switch_role("nothing", "decode")),
         (kvmesh.Unavailable, rig.model, lambda: admin.prefetch("unknown", rig.tokens)),
     ]:
