@@ -7,14 +7,14 @@ from typing import cast
 import numpy as np
 
 from kvmesh_api.errors import InvalidRequest
-from kvmesh_api.hashes import HASH_BYTES, TENANT_BYTES, as_tokens, hash_tokens, split_hashes, tenant_of
+from kvmesh_api.hashes import HASH_BYTES, TENANT_BYTES, as_tokens, count_hashes, hash_tokens, split_hashes, tenant_of
 from kvmesh_api.limits import MAX_KEYS, MAX_TOKENS, check_name
 from kvmesh_api.v1.admin_pb2 import HashedPrefix
 from kvmesh_api.v1.controller_pb2 import RankedEngine, RouteRequest, RouteResponse
 from kvmesh_api.v1.model_pb2 import Role
 from kvmesh_controller.cluster import Cluster, Node
 from kvmesh_controller.engines import ClusterEngine
-from kvmesh_controller.locating import count_hashes, unknown_model
+from kvmesh_controller.locating import unknown_model
 from kvmesh_controller.reach import cached_chunks
 from kvmesh_controller.routing import MAX_ROUTED_CHUNKS, Candidate, Ranked, Router
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from kvmesh_api.errors import InvalidRequest, NotFound
-from kvmesh_api.hashes import HASH_BYTES, as_tokens, hash_tokens
+from kvmesh_api.hashes import as_tokens, count_hashes, hash_tokens
 from kvmesh_api.keys import NAMESPACE_BYTES, namespace_digests, placement_ids
-from kvmesh_api.limits import MAX_CHUNKS, MAX_GROUPS, MAX_KEYS, MAX_MESSAGE_BYTES, MAX_SHARDS, check_name
+from kvmesh_api.limits import MAX_GROUPS, MAX_MESSAGE_BYTES, MAX_SHARDS, check_key_count, check_name
 from kvmesh_api.v1.controller_pb2 import LocateRequest, LocateResponse
 from kvmesh_api.v1.model_pb2 import DISK, HOST, Namespace
 from kvmesh_controller.cluster import Cluster
@@ -80,13 +80,6 @@ def unknown_model(name: str, known: list[str]) -> NotFound:
     return NotFound(f"the cluster has no model {name!r}; it has {listed}{', ...' * (len(known) > _MAX_NAMES_LISTED)}")
 
 
-def count_hashes(hashes: bytes) -> int:
-    count, rest = divmod(len(hashes), HASH_BYTES)
-    if rest or count > MAX_CHUNKS:
-        raise InvalidRequest(f"hashes has {len(hashes)} bytes; give up to {MAX_CHUNKS} hashes of {HASH_BYTES} each")
-    return count
-
-
 def _first_few(tiers: Tiers) -> Holders:
     """The columns that are among the first few of some row, with memory before disk."""
     width = tiers.shape[1]
@@ -104,12 +97,7 @@ def _check(request: LocateRequest) -> None:
         raise InvalidRequest("tokens need a model")
     if len(request.namespaces) > MAX_SHARDS * MAX_GROUPS or any(len(n) != NAMESPACE_BYTES for n in request.namespaces):
         raise InvalidRequest(f"give up to {MAX_SHARDS * MAX_GROUPS} namespaces of {NAMESPACE_BYTES} bytes each")
-    _check_keys(count_hashes(request.hashes) * len(request.namespaces))
-
-
-def _check_keys(keys: int) -> None:
-    if keys > MAX_KEYS:
-        raise InvalidRequest(f"{keys} keys are more than the limit of {MAX_KEYS}")
+    check_key_count(count_hashes(request.hashes), len(request.namespaces))
 
 
 def _locate_tokens(cluster: Cluster, request: LocateRequest) -> LocateResponse:
@@ -118,7 +106,8 @@ def _locate_tokens(cluster: Cluster, request: LocateRequest) -> LocateResponse:
     tokens = as_tokens(request.tokens)
     if not (layouts := cluster.layouts(request.model)):
         raise unknown_model(request.model, cluster.model_names())
-    _check_keys(sum(len(tokens) // model.chunk_tokens * model.world * len(model.groups) for model in layouts))
+    most_chunks = len(tokens) // min(model.chunk_tokens for model in layouts)
+    check_key_count(most_chunks, sum(model.world * len(model.groups) for model in layouts))
     holders = np.array([cluster.nodes[name].holder for name in sorted(cluster.nodes)], np.intp)
     answer, index = _Answer(cluster), 0
     for model in layouts:

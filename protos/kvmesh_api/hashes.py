@@ -134,12 +134,16 @@ def tenant_of(salt: str) -> bytes:
     return hashlib.sha256(b"kvmesh tenant " + check_name("salt", salt)).digest()[:TENANT_BYTES]
 
 
-def split_hashes(packed: bytes) -> list[bytes]:
-    """Unpack the hashes of a message."""
+def count_hashes(packed: bytes) -> int:
+    """Check the hashes of a message."""
     count, rest = divmod(len(packed), HASH_BYTES)
     if rest or count > MAX_CHUNKS:
         raise InvalidRequest(f"hashes has {len(packed)} bytes; give up to {MAX_CHUNKS} hashes of {HASH_BYTES} each")
-    hashes: list[bytes] = np.frombuffer(packed, f"V{HASH_BYTES}").tolist()
+    return count
+
+
+def split_hashes(packed: bytes) -> list[bytes]:
+    hashes: list[bytes] = np.frombuffer(packed, f"V{HASH_BYTES}", count_hashes(packed)).tolist()
     return hashes
 
 
