@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 OUTPUT = Path("build/benchmarks")
+MANUAL = Path("docs/benchmarks.md")
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,18 @@ def machine() -> str:
     return f"{len(os.sched_getaffinity(0))} cores of {model}, Python {platform.python_version()}"
 
 
-def publish(name: str, figures: Iterable[Figure], hardware: str = "") -> None:
-    """Print the table, and write it to build/benchmarks/<name>.md."""
+def publish(name: str, figures: Iterable[Figure], hardware: str = "") -> str:
+    """Print the table, write it to build/benchmarks/<name>.md, and return it."""
     body = table(["", "kvmesh", "Baseline", "Ratio", "Target"], (figure.cells() for figure in figures))
     text = f"## {name}\n\n{hardware or machine()}\n\n{body}\n"
     OUTPUT.mkdir(parents=True, exist_ok=True)
     (OUTPUT / f"{name}.md").write_text(text)
     print(text, flush=True)
+    return body
+
+
+def record(name: str, tables: Iterable[str]) -> None:
+    """Put a whole run's tables in the manual, in place of the last run's."""
+    start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, rest = MANUAL.read_text().split(start)
+    MANUAL.write_text("\n\n".join([before + start, f"Measured on {machine()}.", *tables, end + rest.split(end)[1]]))

@@ -1,4 +1,4 @@
-"""kvmesh alone, on inputs at the edges of what it is given. Name the sections to run, or none for all."""
+"""kvmesh alone, at the edges of its inputs. Name sections to run; with none it runs all, and updates the manual."""
 
 import multiprocessing
 import subprocess
@@ -15,7 +15,7 @@ import numpy as np
 
 import kvmesh
 from benchmarks.compare.kvmesh_driver import Engine, Node
-from benchmarks.report import Figure, publish
+from benchmarks.report import Figure, publish, record
 from benchmarks.workload import CHUNK_TOKENS, Geometry, Pages, gbps, median_of, medians, new_prompt, seconds
 from kvmesh_api.v1.model_pb2 import HOST
 from kvmesh_cli.bench.limits import Limits
@@ -178,6 +178,9 @@ SECTIONS: dict[str, Callable[[LocalCluster], Iterator[Figure]]] = {
 if __name__ == "__main__":
     if not set(sys.argv[1:]) <= set(SECTIONS):
         sys.exit(f"usage: python -m benchmarks.sweep [{' | '.join(SECTIONS)}]...")
+    tables = []
     for section in sys.argv[1:] or SECTIONS:
         with LocalCluster() as local:
-            publish(f"sweep-{section}", list(SECTIONS[section](local)))
+            tables.append(publish(f"sweep-{section}", list(SECTIONS[section](local))))
+    if not sys.argv[1:]:
+        record("sweep", tables)

@@ -1,4 +1,4 @@
-"""Runs the sections that are named, or all of them. A whole run also redraws the README's chart."""
+"""Runs the sections that are named, or all of them. A whole run also updates the manual's tables and chart."""
 
 import argparse
 import signal
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.compare import chart, drivers
 from benchmarks.compare.sections import SECTIONS, Results, systems_in
-from benchmarks.report import machine, publish
+from benchmarks.report import machine, publish, record
 
 CHART = Path("docs/speed.svg")
 
@@ -22,13 +22,15 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     results: Results = {}
+    tables = []
     for section in arguments.sections or SECTIONS:
         for system in drivers.SYSTEMS[:1] if arguments.alone else drivers.SYSTEMS:
             if system in systems_in(section):
                 print(f"measuring {section}: {system}", file=sys.stderr, flush=True)
                 results.setdefault(system, {}).update(drivers.measure(system, section))
-        publish(section, [figure for row in SECTIONS[section] for figure in row.figures(results)])
+        tables.append(publish(section, [figure for row in SECTIONS[section] for figure in row.figures(results)]))
     if not (arguments.sections or arguments.alone):
+        record("compare", tables)
         CHART.write_text(chart.draw(results, machine()))
 
 
