@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from kvmesh_api.addresses import join_address
 from kvmesh_api.errors import InvalidRequest, Unavailable
@@ -12,6 +13,7 @@ from kvmesh_api.keys import NAMESPACE_BYTES
 from kvmesh_api.v1.fetch_pb2 import FetchRequest, FetchResponse
 from kvmesh_node.core.chunk import Chunk
 from kvmesh_node.core.tier import MemoryTier
+from kvmesh_node.transfer.detour import Detour
 from kvmesh_node.transfer.fabric import ucx_devices
 from kvmesh_node.transfer.landing import Landing
 from kvmesh_node.transfer.listener import Listener
@@ -52,6 +54,8 @@ class Exchange:
         self._ucx = Ucx(ucx_devices(transport, listen_host, fabric))
         self._listener = Listener(listen_host, data_port, tls)
         self._sender = Sender(arena, tls)
+        # A peer's stub lives as long as the node knows the peer.
+        self._detours: WeakKeyDictionary[PeerServiceAsyncStub, Detour] = WeakKeyDictionary()
         self._pulls = Tasks()
         self._pushes = Tasks()
 
@@ -117,7 +121,7 @@ class Exchange:
         request.node = self._node
         request.tcp.address = join_address(self._advertise_host, self._listener.port)
         request.tcp.token = landing.token
-        pull = Pull(landing, self._host, arrived, self._on_release)
+        pull = Pull(landing, self._detours.setdefault(stub, Detour()), self._host, arrived, self._on_release)
         self._listener.landings[landing.token] = landing
         running = self._pulls.spawn(pull.run(stub, request, self._ucx, self._arena.address))
         running.add_done_callback(lambda _: self._listener.landings.pop(landing.token))

@@ -13,6 +13,7 @@ from kvmesh_api.v1.fetch_pb2 import FetchRequest, FetchResponse, UcxTarget
 from kvmesh_node.core.chunk import Chunk
 from kvmesh_node.core.tier import MemoryTier
 from kvmesh_node.transfer import metrics
+from kvmesh_node.transfer.detour import Detour
 from kvmesh_node.transfer.landing import Landing
 from kvmesh_node.transfer.limits import STALL_S
 from kvmesh_node.transfer.pieces import addresses_of
@@ -29,12 +30,18 @@ class Pull:
     """One fetch. It outlives a caller that gives up, since the holder's replies free space sooner than a rebuild."""
 
     def __init__(
-        self, landing: Landing, host: MemoryTier, arrived: Callable[[Chunk, bool], None], on_release: Callable[[], None]
+        self,
+        landing: Landing,
+        detour: Detour,
+        host: MemoryTier,
+        arrived: Callable[[Chunk, bool], None],
+        on_release: Callable[[], None],
     ) -> None:
         self.outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """The transport used."""
         self._landing = landing
         self._chunks = landing.chunks
+        self._detour = detour
         self._host = host
         self._arrived = arrived
         self._on_release = on_release
@@ -56,7 +63,7 @@ class Pull:
     async def run(self, stub: "PeerServiceAsyncStub", request: FetchRequest, ucx: Ucx, arena_address: int) -> None:
         error: Unavailable | None = Unavailable("the fetch broke off")
         try:
-            if ready := await ucx.ready():
+            if not self._detour.is_taken and (ready := await ucx.ready()):
                 self._generation, metadata = ready
                 extents = addresses_of(self._chunks, arena_address).tobytes()
                 digest = xxhash.xxh3_64_intdigest(metadata)
@@ -66,6 +73,10 @@ class Pull:
             error = self._corruption()
         except Unavailable as failure:
             error = failure
+            # A write that our own rebuild cut off says nothing about the way here.
+            agent_lives = self._generation and not self._generation.destroyed.is_set()
+            if self._transport == "ucx" and not self._settled and agent_lives:
+                self._detour.ucx_failed()
         finally:
             await self._finish(error)
 
@@ -91,6 +102,7 @@ class Pull:
             return
         if self._transport == "ucx":
             checksums = await asyncio.to_thread(self._landing.written, self._settled, len(response.checksums))
+            self._detour.ucx_worked()
         else:
             checksums = self._landing.received(self._settled, len(response.checksums))
         good = [ours == theirs for ours, theirs in zip(checksums, response.checksums, strict=True)]

@@ -4,6 +4,7 @@ import threading
 import grpc
 import pytest
 
+from kvmesh_api.v1.fetch_pb2 import FetchResponse
 from kvmesh_node.transfer import frames
 from support.nodes import metric
 from support.peer_rig import BLOCK_BYTES, CHUNKS, Relay, dial, is_closed, kv_of
@@ -121,6 +122,23 @@ def test_a_fetch_from_a_healthy_peer_survives_the_rebuild_that_another_causes(si
         assert receiver.fetch(broken.address, holder.store(1)).result().chunks == 0
         assert (fetch.result().chunks, fetch.result().transport) == (1, "ucx")
     assert receiver.load(tokens) == 1
+
+
+def test_a_peer_whose_ucx_writes_do_not_arrive_is_fetched_from_by_tcp(sides, holder):
+    receiver, tokens = sides[1], holder.store(1)
+
+    def behind_a_firewall(request):
+        if request.HasField("ucx"):
+            yield FetchResponse(transport="ucx")
+            raise RuntimeError("a UCX write made no progress")
+        yield from holder.peer.Fetch(request)
+
+    with Relay(behind_a_firewall) as relay:
+        assert receiver.fetch(relay.address, tokens).result().chunks == 0
+        until(lambda: receiver.fetch(relay.address, tokens).result().chunks, step_s=0.2)
+    assert receiver.load(tokens) == 1
+    receiver.wait_at_rest()
+    fetches_again(receiver, holder, "ucx")
 
 
 def test_half_a_frame_is_broken_off_when_its_holder_dies(sides, holder):
