@@ -58,7 +58,7 @@ class ClusterAdmin(AdminServiceServicer):
         if not (nodes := self._named(request.nodes)):
             raise Unavailable("the cluster has no nodes to prefetch to")
         calls = prefetch_calls(cluster_of(self._store), nodes, request)
-        replies = await self._calls.fan_out("Prefetch", calls, _deadline_s(context, _QUICK_DEADLINE_S))
+        replies = await self._calls.fan_out("Prefetch", calls, _QUICK_DEADLINE_S, context.time_remaining())
         if all(reply.error for reply in replies) and (error := replies[0].error):
             raise error
         parts = [Part(one.node.name, one.response.job_id if one.response else "") for one in replies]
@@ -72,7 +72,7 @@ class ClusterAdmin(AdminServiceServicer):
         parts, nodes = parts_of(request.job_id), cluster_of(self._store).nodes
         live = [part for part in parts if part.job_id and part.node in nodes]
         calls = [(nodes[part.node], pb.PrefetchStatusRequest(job_id=part.job_id)) for part in live]
-        replies = await self._calls.fan_out("PrefetchStatus", calls, _deadline_s(context, _QUICK_DEADLINE_S))
+        replies = await self._calls.fan_out("PrefetchStatus", calls, _QUICK_DEADLINE_S, context.time_remaining())
         if all(isinstance(reply.error, NotFound) for reply in replies):
             raise unknown_job(request.job_id)
         answers = [reply.response for reply in replies if reply.response]
@@ -105,9 +105,9 @@ class ClusterAdmin(AdminServiceServicer):
         return pb.SwitchRoleResponse(previous=previous, role=role)
 
     async def _ask(
-        self, method: str, nodes: Sequence[Node], request: Message, context: Any, most_s: float = MAX_DEADLINE_S
+        self, method: str, nodes: Sequence[Node], request: Message, context: Any, each_s: float = MAX_DEADLINE_S
     ) -> list[Reply]:
-        return await self._calls.fan_out(method, [(node, request) for node in nodes], _deadline_s(context, most_s))
+        return await self._calls.fan_out(method, [(node, request) for node in nodes], each_s, context.time_remaining())
 
     def _named(self, names: Iterable[str]) -> list[Node]:
         """With no names, all."""
@@ -121,12 +121,6 @@ class ClusterAdmin(AdminServiceServicer):
         if not confirmed:
             raise InvalidRequest(f"this would {verb} on every node of the cluster; to mean that, give --all-nodes")
         return self._named(())
-
-
-def _deadline_s(context: Any, most_s: float) -> float:
-    """Less than the caller has, so that one silent node does not cost it the other nodes' results."""
-    remaining_s = context.time_remaining()
-    return most_s if remaining_s is None else min(most_s, 0.8 * remaining_s)
 
 
 def _statuses(reply: Reply) -> Sequence[pb.NodeStatus]:

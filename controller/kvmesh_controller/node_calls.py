@@ -1,6 +1,7 @@
 """Calls from the controller to nodes' AdminService."""
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from kvmesh_serving.tasks import Tasks
 MAX_DEADLINE_S = 120.0
 
 _MAX_FANNED_OUT = 64
+_CALLERS_SHARE = 0.9
+_TURN_SHARE = 0.8
+"""Of the time that is left, so that silent nodes leave some for those that wait behind them."""
 _MAX_PREFETCHES = 256
 _PREFETCH_DEADLINE_S = 2.0
 
@@ -49,12 +53,16 @@ class NodeCalls:
         self._slots = asyncio.Semaphore(_MAX_FANNED_OUT)
         self._prefetches = Tasks()
 
-    async def fan_out(self, method: str, calls: Sequence[tuple[Node, Message]], deadline_s: float) -> list[Reply]:
-        """Each call has `deadline_s` from when its turn comes."""
+    async def fan_out(
+        self, method: str, calls: Sequence[tuple[Node, Message]], each_s: float, caller_s: float | None
+    ) -> list[Reply]:
+        """A call has up to `each_s` from when its turn comes, and the replies are in before `caller_s` is over."""
+        ends_at = time.monotonic() + (math.inf if caller_s is None else _CALLERS_SHARE * caller_s)
 
         async def in_turn(node: Node, request: Message) -> Reply:
             async with self._slots:
-                return await self._call(node, method, request, min(deadline_s, MAX_DEADLINE_S))
+                share_s = _TURN_SHARE * (ends_at - time.monotonic())
+                return await self._call(node, method, request, max(0, min(each_s, share_s, MAX_DEADLINE_S)))
 
         return await asyncio.gather(*(in_turn(node, request) for node, request in calls))
 

@@ -40,6 +40,7 @@ class Session:
         _check_join(join)
         await store.wait_reachable()
         earlier = await store.get(records.member_key(join.node))
+        expected: bytes | None
         if earlier and await _can_resume(store, join, earlier):
             session = cls(store, join, earlier.lease, resumed=True)
             expected = earlier.value

@@ -10,9 +10,11 @@ import shutil
 import subprocess
 import time
 
+import grpc
 import pytest
 
 import kvmesh
+from kvmesh_api.v1.admin_pb2_grpc import AdminServiceServicer, add_AdminServiceServicer_to_server
 from kvmesh_api.v1.model_pb2 import DISK, HOST
 from kvmesh_cli.local import LocalCluster, Process
 from kvmesh_controller.config import ControllerConfig
@@ -249,3 +251,32 @@ def test_an_idle_node_reports_again_when_its_member_record_is_lost(cluster, memb
     etcdctl(etcd, *words)
     until(lambda: new_journals([replica]) == 2, DEATH_S, step_s=0.1)
     until(lambda: agree([replica], [node], tokens))
+
+
+class Silent(AdminServiceServicer):
+    """A node that takes a call, and never answers."""
+
+    async def start(self):
+        self.server = grpc.aio.server()
+        add_AdminServiceServicer_to_server(self, self.server)
+        port = self.server.add_insecure_port("127.0.0.1:0")
+        await self.server.start()
+        return f"127.0.0.1:{port}"
+
+    async def Clear(self, request, context):
+        await asyncio.Event().wait()
+
+
+def test_more_silent_nodes_than_are_called_at_once_cost_only_their_own_results(cluster, members):
+    replica = cluster.controller()
+    cluster.node("--transport", "tcp", name="z", controllers=[replica], host_memory="32MiB")
+    address = members.run((silent := Silent()).start)
+    try:
+        for number in range(70):
+            members.add(f"node-{number}", [replica], address=address)
+        until(lambda: metric(replica, "kvmesh_controller_nodes") == 71, step_s=0.1)
+        with kvmesh.Admin(controller=replica.address, timeout=4) as admin:
+            results = admin.clear(all_nodes=True).nodes
+    finally:
+        members.run(silent.server.stop, 0)
+    assert [result.node for result in results if not result.error] == ["z"]
