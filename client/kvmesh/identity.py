@@ -28,6 +28,8 @@ def fingerprint(weights: "torch.nn.Module | Iterable[tuple[str, Any]] | str | Pa
     Names, dtypes and shapes count; devices, strides, order and the checkpoint's own path do not. Files and the
     tensors loaded from them have different fingerprints.
     """
+    if isinstance(weights, str) and not weights:
+        raise InvalidRequest("the path of the weights is empty")
     whole = hashlib.sha256()
     try:
         pieces = list(_of_path(Path(weights)) if isinstance(weights, str | os.PathLike) else _of_named(weights))
@@ -75,13 +77,14 @@ def _of_named(weights: Any) -> Iterator[_Piece]:
     if hasattr(weights, "state_dict"):
         # Each lacks something: the state has the scales of quantized layers, and the buffers have RoPE's tables.
         weights = {**dict(weights.named_buffers()), **weights.state_dict(keep_vars=True)}
-    try:
-        named = sorted(weights.items() if hasattr(weights, "items") else weights, key=lambda pair: pair[0])
-    except (TypeError, IndexError):
+    items = weights.items() if hasattr(weights, "items") else weights
+    named = list(items) if isinstance(items, Iterable) else [items]
+    # A bare tensor of two rows would pass for a pair, and its first row would count only as far as it is printed.
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str) for pair in named):
         raise InvalidRequest(
-            f"weights must be a module, (name, tensor) pairs or a path, not {type(weights).__name__}"
-        ) from None
-    for name, value in named:
+            f"weights must be a module, (name, tensor) pairs or a path, not this {type(weights).__name__}"
+        )
+    for name, value in sorted(named, key=lambda pair: pair[0]):
         yield from _of_value(name, value)
 
 

@@ -75,6 +75,10 @@ def test_what_cannot_be_read_is_refused(tmp_path):
         (torch.nn.Linear(2, 2, device="meta"), "not loaded"),
         ([("w", object())], "not a tensor"),
         (7, "must be a module"),
+        ([np.ones((2, 5000))], "must be a module"),
+        (torch.nn.Linear(3, 3).parameters(), "must be a module"),
+        ([(np.ones(5000), np.ones(3))], "must be a module"),
+        ("", "is empty"),
     ]:
         with pytest.raises(InvalidRequest, match=reason):
             fingerprint(weights)
