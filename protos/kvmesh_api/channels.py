@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import quote
 
 import grpc
@@ -12,6 +13,8 @@ from kvmesh_api.addresses import is_loopback, split_address
 from kvmesh_api.errors import InvalidRequest
 from kvmesh_api.limits import MAX_MESSAGE_BYTES
 from kvmesh_api.tls import Credentials, Identity, load_credentials, name_of
+
+_Response = TypeVar("_Response")
 
 ANSWERED = "kvmesh-answered"
 """A trailer that tells a server's own error from a failure to reach it."""
@@ -65,6 +68,17 @@ class Dialer:
             if ranks[self._current] > min(ranks):
                 self._current = ranks.index(min(ranks))
         return self._channels[self._current]
+
+    async def call(self, send: Callable[[grpc.aio.Channel], Awaitable[_Response]]) -> _Response:
+        """Make a call that is safe to repeat. If its server turns out to be down, the others are tried."""
+        tried = [self.channel()]
+        while True:
+            try:
+                return await send(tried[-1])
+            except grpc.aio.AioRpcError as error:
+                if error.code() != grpc.StatusCode.UNAVAILABLE or (channel := self.channel()) in tried:
+                    raise
+                tried.append(channel)
 
     async def close(self) -> None:
         channels, self._channels, self._retired = self._channels + self._retired, [], []

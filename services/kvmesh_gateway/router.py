@@ -52,7 +52,7 @@ class Router:
             return model, fleet
         if not self.has_listed.is_set():
             raise Unavailable("the gateway has not reached a controller yet, so it knows no engine")
-        raise NotFound(f"no engine serves the model {model!r}; see /v1/models")
+        raise NotFound(f"no engine serves the model {model!r}; /v1/models lists those of engines with an engine_url")
 
     def lightly_loaded(self, fleet: Fleet) -> RankedEngine:
         """The best of a few, which is quick in a fleet of any size."""
@@ -96,17 +96,18 @@ class Router:
 
     async def _route(self, request: RouteRequest) -> RouteResponse | None:
         try:
-            channel = self._controllers.channel()
-            if self._stub is None or self._stub[0] is not channel:
-                self._stub = channel, ControllerServiceStub(channel)
-            response: RouteResponse = await self._stub[1].Route(request, timeout=_DEADLINE_S)
+            return await self._controllers.call(lambda via: self._stub_on(via).Route(request, timeout=_DEADLINE_S))
         except grpc.aio.AioRpcError as error:
             about_request = error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT)
             if not about_request and not self._away:
                 log.warning("Routing by load, since no controller answers: %r", error.details())
                 self._away = True
             return None
-        return response
+
+    def _stub_on(self, channel: grpc.aio.Channel) -> "ControllerServiceAsyncStub":
+        if self._stub is None or self._stub[0] is not channel:
+            self._stub = channel, ControllerServiceStub(channel)
+        return self._stub[1]
 
 
 def _plays(engine: RankedEngine, role: Role.ValueType) -> bool:

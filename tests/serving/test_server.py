@@ -153,6 +153,19 @@ async def test_a_dialer_moves_to_the_next_server_and_stays_there():
 
 
 @on_a_loop
+async def test_a_dialers_first_call_passes_over_dead_servers(cluster):
+    def lease(channel):
+        return peer_pb2_grpc.PeerServiceStub(channel).Lease(peer_pb2.LeaseRequest())
+
+    async with serving("c") as live:
+        dialer = Dialer([cluster.free_address(), cluster.free_address(), live.address], None, "node")
+        assert (await dialer.call(lease)).node == "c"
+        await live.server.stop(0)
+        assert (await failure_of(dialer.call(lease)))[0] == "UNAVAILABLE"
+        await dialer.close()
+
+
+@on_a_loop
 async def test_a_dialer_follows_its_files_to_a_new_ca(tmp_path):
     issue_all(tmp_path / "old")
     issue_all(tmp_path / "new")
