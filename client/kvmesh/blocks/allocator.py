@@ -9,14 +9,13 @@ from concurrent.futures import Future
 from itertools import takewhile
 from typing import Any
 
-import kvmesh
+from kvmesh import Cache, Client, Group, HashChain, InvalidRequest, Media
 from kvmesh.blocks.cluster import Cluster
 from kvmesh.blocks.pages import Pages, Tensors
 from kvmesh.blocks.pool import NULL_BLOCK, OutOfBlocks, Pool
 from kvmesh.blocks.sequence import Device, Sequence
 from kvmesh.blocks.window import Window
-from kvmesh_api.errors import InvalidRequest
-from kvmesh_api.hashes import HashChain, Media, Tokens, as_tokens
+from kvmesh_api.hashes import Tokens, as_tokens
 from kvmesh_api.limits import MAX_TOKENS
 
 
@@ -46,13 +45,13 @@ class Allocator:
         self._cluster: Cluster | None = None
         self._asked_tokens = self._hit_tokens = 0
 
-    def attach(self, client: "kvmesh.Client", **identity: Any) -> "kvmesh.Cache":
+    def attach(self, client: Client, **identity: Any) -> Cache:
         """Load missing prefixes from the cluster, and store computed ones. `identity` goes to `client.register`."""
         if self._cluster or self._sequences:
             raise InvalidRequest("attach one client, before the first sequence is allocated")
         if self._window.tokens:
             layers = self._tensors if hasattr(self._tensors, "keys") else range(len(self._tensors))
-            identity["groups"] = [kvmesh.Group("window", tuple(layers), window_tokens=self._window.tokens)]
+            identity["groups"] = [Group("window", tuple(layers), window_tokens=self._window.tokens)]
         cache = client.register(self._tensors, block_tokens=self.block_tokens, block_axis=self._block_axis, **identity)
         self._cluster = Cluster(cache, self._gpu, self.block_tokens)
         self._window.step_tokens = cache.chunk_tokens

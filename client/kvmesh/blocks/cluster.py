@@ -2,17 +2,15 @@
 
 from collections import deque
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kvmesh import Cache
 from kvmesh.blocks.pool import NULL_BLOCK, Pool
 from kvmesh.blocks.sequence import Sequence
 
-if TYPE_CHECKING:
-    from kvmesh import Cache
-
 
 class Cluster:
-    def __init__(self, cache: "Cache", pool: Pool, block_tokens: int) -> None:
+    def __init__(self, cache: Cache, pool: Pool, block_tokens: int) -> None:
         self.cache = cache
         self._pool = pool
         self._block_tokens = block_tokens

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
+from kvmesh import InvalidRequest
 from kvmesh.blocks.sequence import Device
-from kvmesh_api.errors import InvalidRequest
 from kvmesh_ops.block_copier import BlockCopier
 from kvmesh_ops.planes import Planes, planes_of
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from kvmesh_api.errors import Error
+from kvmesh import Error
 
 NULL_BLOCK = 0
 """Stands for positions outside a sliding window. It is never handed out, and must never be written."""

@@ -8,7 +8,8 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from kvmesh_api.hashes import HASH_BYTES, HashChain, Prefix
+from kvmesh import HashChain, Prefix
+from kvmesh_api.hashes import HASH_BYTES
 
 Device: TypeAlias = Literal["gpu", "cpu"]
 """Where the model runs, and where sequences are swapped to. Without a GPU both are in host memory."""
