@@ -60,7 +60,8 @@ def build(names: list[str]) -> Any:
     """The `kvmesh` group, with these commands in it."""
     import typer
 
-    app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"max_content_width": 120})
+    settings = {"max_content_width": 120, "help_option_names": ["--help", "-h"]}
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=settings)
 
     @app.callback()
     def kvmesh(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
@@ -91,11 +92,18 @@ def _run(arguments: list[str]) -> int | None:
     try:
         status: int | None = command.main(arguments or ["--help"], "kvmesh", standalone_mode=False)
     except typer.TyperException as error:
-        context = getattr(error, "ctx", None)
-        _fail(f"{error.format_message()} See `{context.command_path if context else 'kvmesh'} --help`.", 2)
+        _fail(_misuse(error.format_message(), getattr(error, "ctx", None)), 2)
     except (Error, OSError) as error:
         _fail(str(error))
     return status
+
+
+def _misuse(message: str, context: Any) -> str:
+    message = message if message.endswith((".", "?")) else f"{message}."
+    if context and context.parent and (commands := getattr(context.command, "commands", None)):
+        *others, last = commands
+        message += f" Choose {', '.join(others)} or {last}."
+    return f"{message} See `{context.command_path if context else 'kvmesh'} --help`."
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

@@ -10,7 +10,7 @@ from kvmesh_api.v1.admin_pb2 import ChangeResponse
 from kvmesh_cli.connection import Nodes, admin_command, chosen_nodes, require_controller
 from kvmesh_cli.flags import Json
 from kvmesh_cli.output import count, fail_for_nodes, node_table, show
-from kvmesh_cli.prompts import Adapter, Model, Salt, Text, TextFile, TokenIds, Tokenizer, TokensFile, read_prompt
+from kvmesh_cli.prompts import Adapter, Model, Prompt, Salt
 
 # On purpose, no variable stands for this flag.
 AllNodes: TypeAlias = Annotated[bool, typer.Option("--all-nodes", help="With --controller: yes, on every node.")]
@@ -36,13 +36,10 @@ def clear(
 @admin_command
 def delete(
     admin: Admin,
+    *,
     model: OnlyModel = None,
+    prompt: Prompt,
     salt: Annotated[str | None, typer.Option("--salt", metavar="SALT", help="Only this tenant's chunks.")] = None,
-    tokens: TokenIds = None,
-    tokens_file: TokensFile = None,
-    text: Text = None,
-    text_file: TextFile = None,
-    tokenizer: Tokenizer = None,
     adapter: Adapter = "",
     all_nodes: AllNodes = False,
     as_json: Json = False,
@@ -53,13 +50,13 @@ def delete(
     that shares its first chunk.
     """
     _check_reach(admin, "delete", model, all_nodes)
-    sources, ids = (tokens, tokens_file, text, text_file), None
-    if any(source is not None for source in sources):
-        if not model:
-            raise InvalidRequest("a prefix belongs to one model; add --model NAME")
-        ids = read_prompt(model, *sources, tokenizer)
-    elif not model and salt is None:
+    if prompt.sources and not model:
+        raise InvalidRequest("a prefix belongs to one model; add --model NAME")
+    if not prompt.sources and salt == "":
+        raise InvalidRequest("--salt is empty, which would delete all that has no salt; name a tenant")
+    if not model and salt is None:
         raise InvalidRequest("say what to delete with --model or --salt; `kvmesh clear` removes everything")
+    ids = prompt.read(model) if model and prompt.sources else None
     _report("Removed", admin.delete(model or "", ids, salt=salt, adapter=adapter, all_nodes=all_nodes), as_json)
 
 
@@ -67,11 +64,7 @@ def delete(
 def pin(
     admin: Admin,
     model: Model,
-    tokens: TokenIds = None,
-    tokens_file: TokensFile = None,
-    text: Text = None,
-    text_file: TextFile = None,
-    tokenizer: Tokenizer = None,
+    prompt: Prompt,
     salt: Salt = "",
     adapter: Adapter = "",
     ttl: Annotated[float, typer.Option(metavar="SECONDS", min=0.001, help="How long the pin lasts.")] = 3600,
@@ -79,7 +72,7 @@ def pin(
     as_json: Json = False,
 ) -> None:
     """Keep a cached prefix, such as a system prompt, in host memory."""
-    ids = read_prompt(model, tokens, tokens_file, text, text_file, tokenizer)
+    ids = prompt.read(model)
     response = admin.pin(model, ids, salt=salt, adapter=adapter, ttl=ttl, nodes=chosen_nodes(admin, node))
     _report("Pinned", response, as_json)
     if not response.chunks:
@@ -93,19 +86,15 @@ def pin(
 def unpin(
     admin: Admin,
     model: Model,
-    tokens: TokenIds = None,
-    tokens_file: TokensFile = None,
-    text: Text = None,
-    text_file: TextFile = None,
-    tokenizer: Tokenizer = None,
+    prompt: Prompt,
     salt: Salt = "",
     adapter: Adapter = "",
     node: Nodes = None,
     as_json: Json = False,
 ) -> None:
     """Let a pinned prefix be evicted again."""
-    ids = read_prompt(model, tokens, tokens_file, text, text_file, tokenizer)
-    _report("Unpinned", admin.unpin(model, ids, salt=salt, adapter=adapter, nodes=chosen_nodes(admin, node)), as_json)
+    response = admin.unpin(model, prompt.read(model), salt=salt, adapter=adapter, nodes=chosen_nodes(admin, node))
+    _report("Unpinned", response, as_json)
 
 
 def _check_reach(admin: Admin, verb: str, model: str | None, all_nodes: bool) -> None:

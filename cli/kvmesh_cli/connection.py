@@ -10,7 +10,8 @@ import typer
 
 from kvmesh_api.admin import Admin
 from kvmesh_api.errors import InvalidRequest
-from kvmesh_cli.flags import Tls, setting
+from kvmesh_cli.flags import Tls, path_setting, setting
+from kvmesh_cli.prompts import Prompt
 
 Nodes: TypeAlias = Annotated[
     list[str] | None, typer.Option("--node", metavar="NAME", help="With --controller: only this node. Repeat it.")
@@ -19,7 +20,7 @@ Nodes: TypeAlias = Annotated[
 
 def _connect(
     context: typer.Context,
-    socket: Annotated[Path | None, setting("--socket", "PATH", "A node's socket. Default: per user.")] = None,
+    socket: Annotated[Path | None, path_setting("--socket", "PATH", "A node's socket. Default: per user.")] = None,
     controller: Annotated[str | None, setting("--controller", "HOST:PORT,...", "A cluster's controllers.")] = None,
     address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="One node's --listen address.")] = None,
     tls: Tls = None,
@@ -31,26 +32,26 @@ def _connect(
         source = context.get_parameter_source(name)
         return source is not None and source.name == "COMMANDLINE"
 
-    for name, value in (("controller", controller), ("address", address)):
-        if typed(name) and not value:
-            raise InvalidRequest(f"--{name} is empty; give HOST:PORT")
     only_controllers_answer = context.info_name in ("locate", "route")
-    if not typed("socket") and (address or typed("controller") or (controller and only_controllers_answer)):
+    if not typed("socket") and (typed("address") or typed("controller") or (controller and only_controllers_answer)):
         socket = None
     return Admin(socket, controller=controller, address=address, tls=tls, timeout=timeout)
 
 
 def admin_command(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the connection flags, and pass it an `Admin` as its first argument."""
-    shared = inspect.signature(_connect).parameters
+    """Give a command the connection flags, and pass it an `Admin` first. A `Prompt` becomes its flags likewise."""
+    connection, prompt = (inspect.signature(each).parameters for each in (_connect, Prompt))
     own = list(inspect.signature(command).parameters.values())[1:]
 
     @functools.wraps(command)
     def connected(**arguments: Any) -> None:
-        with _connect(**{name: arguments.pop(name) for name in shared}) as admin:
+        if prompt.keys() <= arguments.keys():
+            arguments["prompt"] = Prompt(**{name: arguments.pop(name) for name in prompt})
+        with _connect(**{name: arguments.pop(name) for name in connection}) as admin:
             command(admin, **arguments)
 
-    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    flags = [flag for each in own for flag in (prompt.values() if each.annotation is Prompt else [each])]
+    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*flags, *connection.values())]
     connected.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     connected.__annotations__ = {each.name: each.annotation for each in parameters}
     return connected

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import typer
 
@@ -20,6 +20,17 @@ def size_setting(flag: str, help: str, **options: Any) -> Any:
     return setting(flag, "SIZE", help, parser=checked(parse_size), **options)
 
 
+def path_setting(flag: str, metavar: str, help: str) -> Any:
+    return setting(flag, metavar, help, parser=named_path)
+
+
+def named_path(text: str | Path) -> Path:
+    """In a script an empty path is an unset variable, and to Python it would be the current directory."""
+    if text == "":
+        raise typer.BadParameter("the path is empty.")
+    return Path(text)
+
+
 def checked(parse: Callable[[str], Any]) -> Callable[[Any], Any]:
     """A parser whose errors name the flag."""
 
@@ -33,6 +44,9 @@ def checked(parse: Callable[[str], Any]) -> Callable[[Any], Any]:
 
 
 Tls: TypeAlias = Annotated[
-    Path | None, setting("--tls", "DIR", "Use mutual TLS, with the ca.crt, tls.crt and tls.key in this directory.")
+    Path | None, path_setting("--tls", "DIR", "Use mutual TLS, with the ca.crt, tls.crt and tls.key in this directory.")
+]
+Transport: TypeAlias = Annotated[
+    Literal["auto", "ucx", "tcp"], setting("--transport", None, "What carries KV between nodes.")
 ]
 Json: TypeAlias = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -10,26 +10,16 @@ from kvmesh_api.v1.model_pb2 import DISK, HOST, Role
 from kvmesh_cli.connection import admin_command, require_controller
 from kvmesh_cli.flags import Json
 from kvmesh_cli.output import label, show, table
-from kvmesh_cli.prompts import Adapter, Model, Salt, Text, TextFile, TokenIds, Tokenizer, TokensFile, read_prompt
+from kvmesh_cli.prompts import Adapter, Model, Prompt, Salt
 
 
 @admin_command
 def locate(
-    admin: Admin,
-    model: Model,
-    tokens: TokenIds = None,
-    tokens_file: TokensFile = None,
-    text: Text = None,
-    text_file: TextFile = None,
-    tokenizer: Tokenizer = None,
-    salt: Salt = "",
-    adapter: Adapter = "",
-    as_json: Json = False,
+    admin: Admin, model: Model, prompt: Prompt, salt: Salt = "", adapter: Adapter = "", as_json: Json = False
 ) -> None:
     """Show which nodes have a prefix's chunks."""
     require_controller(admin, "locate")
-    ids = read_prompt(model, tokens, tokens_file, text, text_file, tokenizer)
-    response = admin.locate(model, ids, salt=salt, adapter=adapter)
+    response = admin.locate(model, prompt.read(model), salt=salt, adapter=adapter)
     header = ("node", "address", "weights", "shard", "group", "host chunks", "disk chunks", "leading tokens")
     show(response, as_json, table(header, map(_holding, response.holdings)) or ["No node has a chunk of this prefix."])
 
@@ -38,19 +28,14 @@ def locate(
 def route(
     admin: Admin,
     model: Model,
-    tokens: TokenIds = None,
-    tokens_file: TokensFile = None,
-    text: Text = None,
-    text_file: TextFile = None,
-    tokenizer: Tokenizer = None,
+    prompt: Prompt,
     salt: Salt = "",
     role: Annotated[Literal["prefill", "decode"] | None, typer.Option(help="Only engines that can do this.")] = None,
     as_json: Json = False,
 ) -> None:
     """Rank the engines for a prompt, without sending it."""
     require_controller(admin, "route")
-    ids = read_prompt(model, tokens, tokens_file, text, text_file, tokenizer)
-    response = admin.route(model, ids, salt=salt, role=role)
+    response = admin.route(model, prompt.read(model), salt=salt, role=role)
     header = ("engine", "role", "node", "url", "requests", "host tokens", "disk tokens", "peer tokens", "cost")
     show(response, as_json, table(header, map(_ranked, response.engines)) or ["No engine serves this model."])
 

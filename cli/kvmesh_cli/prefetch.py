@@ -14,7 +14,7 @@ from kvmesh_api.v1.admin_pb2 import PrefetchStatusResponse
 from kvmesh_cli.connection import Nodes, admin_command, chosen_nodes
 from kvmesh_cli.flags import Json
 from kvmesh_cli.output import count, fail_for_nodes, node_table, plain, print_json, say, show
-from kvmesh_cli.prompts import Adapter, Model, Salt, Text, TextFile, TokenIds, Tokenizer, TokensFile, read_prompt
+from kvmesh_cli.prompts import Adapter, Model, Prompt, Salt
 
 _SLOWEST_POLL_S = 0.2
 
@@ -22,12 +22,9 @@ _SLOWEST_POLL_S = 0.2
 @admin_command
 def prefetch(
     admin: Admin,
+    *,
     model: Model = "",
-    tokens: TokenIds = None,
-    tokens_file: TokensFile = None,
-    text: Text = None,
-    text_file: TextFile = None,
-    tokenizer: Tokenizer = None,
+    prompt: Prompt,
     salt: Salt = "",
     adapter: Adapter = "",
     world_size: Annotated[int, typer.Option(metavar="N", min=0, help="Only layouts of N shards; 0 is all.")] = 0,
@@ -43,7 +40,7 @@ def prefetch(
         return _follow(admin, job, wait, as_json)
     if not model:
         raise InvalidRequest("give --model NAME and a prefix, or --job ID")
-    ids, nodes = read_prompt(model, tokens, tokens_file, text, text_file, tokenizer), chosen_nodes(admin, node)
+    ids, nodes = prompt.read(model), chosen_nodes(admin, node)
     started = admin.prefetch(
         model, ids, salt=salt, adapter=adapter, world_size=world_size, source=source, target=target, nodes=nodes
     )

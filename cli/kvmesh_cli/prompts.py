@@ -4,13 +4,15 @@ import os
 import re
 import string
 import sys
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
 from kvmesh_api.errors import InvalidRequest
 from kvmesh_api.limits import MAX_TOKENS
+from kvmesh_cli.flags import named_path
 
 _MAX_FILE_CHARACTERS = 16 * MAX_TOKENS
 _WORD = re.compile(r"(\S+)")
@@ -18,34 +20,39 @@ _CELL = re.compile(r"(?!\Z)\s*+([^,;]*+)[,;]?")
 _TOKEN = re.compile(r'("?)(0|[1-9][0-9]{0,9})\1')
 
 Model: TypeAlias = Annotated[str, typer.Option("--model", metavar="NAME", help="The model's served name.")]
-TokenIds: TypeAlias = Annotated[str | None, typer.Option("--tokens", metavar="IDS", help="Token ids, as 1,2,3.")]
-TokensFile: TypeAlias = Annotated[
-    Path | None, typer.Option("--tokens-file", metavar="FILE", help="A file of token ids; - is standard input.")
-]
-Text: TypeAlias = Annotated[str | None, typer.Option("--text", metavar="TEXT", help="The prompt, as text.")]
-TextFile: TypeAlias = Annotated[
-    Path | None, typer.Option("--text-file", metavar="FILE", help="A UTF-8 text file; - is standard input.")
-]
-Tokenizer: TypeAlias = Annotated[
-    str | None, typer.Option("--tokenizer", metavar="NAME|DIR", help="For text. Default: the model's name.")
-]
 Salt: TypeAlias = Annotated[str, typer.Option("--salt", metavar="SALT", help="The tenant's cache salt.")]
 Adapter: TypeAlias = Annotated[str, typer.Option("--adapter", metavar="ID", help="A LoRA adapter's fingerprint.")]
 
 
-def read_prompt(
-    model: str, ids: str | None, ids_file: Path | None, text: str | None, text_file: Path | None, tokenizer: str | None
-) -> list[int]:
-    """The token ids of whichever one source was given."""
-    if sum(source is not None for source in (ids, ids_file, text, text_file)) != 1:
-        raise InvalidRequest("name the prefix with exactly one of --tokens, --tokens-file, --text and --text-file")
-    if ids is not None:
-        return parse_tokens(ids, "--tokens")
-    if ids_file is not None:
-        return parse_tokens(read_text(ids_file), str(ids_file))
-    prompt = read_text(text_file) if text_file else _checked_text(text or "", "--text")
-    # A tokenizer may give even an empty text a first token, which would then pass for a prefix.
-    return tokenize(prompt, tokenizer or model) if prompt else []
+def _file_option(help: str) -> Any:
+    return typer.Option(metavar="FILE", parser=named_path, help=help)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The ways to give a prefix. To an admin command that takes one, each field is a flag."""
+
+    tokens: Annotated[str | None, typer.Option(metavar="IDS", help="Token ids, as 1,2,3.")] = None
+    tokens_file: Annotated[Path | None, _file_option("A file of token ids; - is standard input.")] = None
+    text: Annotated[str | None, typer.Option("--text", metavar="TEXT", help="The prompt, as text.")] = None
+    text_file: Annotated[Path | None, _file_option("A UTF-8 text file; - is standard input.")] = None
+    tokenizer: Annotated[str, typer.Option(metavar="NAME|DIR", help="For text. Default: the model's name.")] = ""
+
+    @property
+    def sources(self) -> int:
+        return sum(source is not None for source in (self.tokens, self.tokens_file, self.text, self.text_file))
+
+    def read(self, model: str) -> list[int]:
+        """The token ids of whichever one source was given."""
+        if self.sources != 1:
+            raise InvalidRequest("name the prefix with exactly one of --tokens, --tokens-file, --text and --text-file")
+        if self.tokens is not None:
+            return parse_tokens(self.tokens, "--tokens")
+        if self.tokens_file:
+            return parse_tokens(read_text(self.tokens_file), str(self.tokens_file))
+        text = read_text(self.text_file) if self.text_file else _checked_text(self.text or "", "--text")
+        # A tokenizer may give even an empty text a first token, which would then pass for a prefix.
+        return tokenize(text, self.tokenizer or model) if text else []
 
 
 def tokenize(text: str, tokenizer: str) -> list[int]:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Annotated, Literal, TypeAlias, TypeVar
 
 from kvmesh_api.addresses import join_address, parse_addresses, split_address
+from kvmesh_api.errors import InvalidRequest
 from kvmesh_api.sockets import default_socket
-from kvmesh_cli.flags import Tls, checked, setting, size_setting
+from kvmesh_cli.flags import Tls, Transport, checked, path_setting, setting, size_setting
 from kvmesh_serving.logs import LogFormat
 from kvmesh_serving.process import run
 
@@ -22,6 +23,8 @@ Logs: TypeAlias = Annotated[LogFormat, setting("--log-format", None, "Log lines 
 Controllers: TypeAlias = Annotated[
     str, setting("--controller", "HOST:PORT,...", "The cluster's controllers.", parser=_addresses, show_default=False)
 ]
+# With `named_path` as its parser, the variable would be split at spaces instead of colons.
+Disks: TypeAlias = Annotated[list[Path] | None, setting("--disk", "DIR", "A disk tier directory. Repeat to stripe.")]
 HostMemory: TypeAlias = Annotated[
     int | None,
     size_setting("--host-memory", "The host tier's size. Default: a quarter of the memory limit, up to 8GiB."),
@@ -29,12 +32,14 @@ HostMemory: TypeAlias = Annotated[
 
 
 def node(
-    socket: Annotated[Path | None, setting("--socket", "PATH", "Where engines connect. Default: per user.")] = None,
+    socket: Annotated[
+        Path | None, path_setting("--socket", "PATH", "Where engines connect. Default: per user.")
+    ] = None,
     socket_group: Annotated[str | None, setting("--socket-group", "GROUP", "Let this group connect too.")] = None,
     name: Annotated[str | None, setting("--name", "NAME", "Unique in the cluster. Default: the host name.")] = None,
     host_memory: HostMemory = None,
     gpu_memory: Annotated[int, size_setting("--gpu-memory", "The GPU tier's size, on each visible GPU.")] = 0,
-    disk: Annotated[list[Path] | None, setting("--disk", "DIR", "A disk tier directory. Repeat to stripe.")] = None,
+    disk: Disks = None,
     disk_size: Annotated[int, size_setting("--disk-size", "The disk tier's size, over all its directories.")] = 0,
     policy: Annotated[Literal["density", "lru"], setting("--policy", None, "How to choose what to evict.")] = "density",
     tenant_quota: Annotated[int, size_setting("--tenant-quota", "Host memory for each salt; 0 is no limit.")] = 0,
@@ -43,9 +48,7 @@ def node(
         str | None, setting("--advertise", "HOST:PORT", "Where peers dial. Default: --listen.", parser=_address)
     ] = None,
     controller: Controllers = "",
-    transport: Annotated[
-        Literal["auto", "ucx", "tcp"], setting("--transport", None, "What carries KV between nodes.")
-    ] = "auto",
+    transport: Transport = "auto",
     fabric: Annotated[
         str | None, setting("--fabric", "IFACE", "A trusted interface for UCX, which has no authentication.")
     ] = None,
@@ -60,6 +63,8 @@ def node(
     from kvmesh_node.config import NodeConfig
     from kvmesh_node.node import serve
 
+    if Path() in (disk or ()):
+        raise InvalidRequest("for --disk, the path is empty or a bare dot; name the directory")
     config = NodeConfig(
         socket=socket or default_socket(),
         socket_group=socket_group,
@@ -94,7 +99,7 @@ def controller(
             show_default=False,
         ),
     ] = "",
-    etcd_tls: Annotated[Path | None, setting("--etcd-tls", "DIR", "Like --tls, for the link to etcd.")] = None,
+    etcd_tls: Annotated[Path | None, path_setting("--etcd-tls", "DIR", "Like --tls, for the link to etcd.")] = None,
     etcd_prefix: Annotated[str, setting("--etcd-prefix", "PREFIX", "What every key in etcd starts with.")] = "/kvmesh",
     metrics: Metrics = None,
     tls: Tls = None,

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from kvmesh_api.admin import Admin
-from kvmesh_api.errors import Unavailable
+from kvmesh_api.errors import NotFound, Unavailable
 from kvmesh_api.sizes import format_size
 from kvmesh_api.v1.admin_pb2 import NodeStatus, StatusResponse, TierStatus
 from kvmesh_api.v1.model_pb2 import Role, Tier
@@ -50,7 +50,7 @@ def _refresh(admin: Admin, nodes: list[str], as_json: bool) -> None:
     try:
         response = admin.status(nodes=nodes)
         lines, fields = describe(response), plain(response)
-    except Unavailable as error:
+    except (Unavailable, NotFound) as error:
         lines, fields = [f"error: {error}"], {"error": str(error)}
     if as_json:
         return print_json(fields)

@@ -7,14 +7,13 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from kvmesh_api.errors import Unavailable
-from kvmesh_api.sizes import parse_size
 from kvmesh_api.sockets import default_socket
-from kvmesh_cli.flags import checked, setting
+from kvmesh_cli.flags import Transport, named_path, path_setting, size_setting
 from kvmesh_cli.local import LocalCluster, Process
 from kvmesh_cli.output import say, table
 
@@ -23,16 +22,16 @@ _VLLM_CONFIG = '{"kv_connector": "KVMeshConnector", "kv_connector_module_path": 
 
 def up(
     nodes: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="How many nodes to run.")] = 2,
-    host_memory: Annotated[
-        int, setting("--host-memory", "SIZE", "Each node's host tier.", parser=checked(parse_size), show_default="1GiB")
-    ] = 1 << 30,
-    socket: Annotated[Path | None, setting("--socket", "PATH", "The first node's socket. Default: per user.")] = None,
-    transport: Annotated[
-        Literal["auto", "ucx", "tcp"], setting("--transport", None, "What carries KV between nodes.")
-    ] = "auto",
+    host_memory: Annotated[int, size_setting("--host-memory", "Each node's host tier.", show_default="1GiB")] = 1 << 30,
+    socket: Annotated[
+        Path | None, path_setting("--socket", "PATH", "The first node's socket. Default: per user.")
+    ] = None,
+    transport: Transport = "auto",
     etcd: Annotated[bool | None, typer.Option(help="Keep placement in etcd. Default: if it is on PATH.")] = None,
     gateway: Annotated[bool, typer.Option("--gateway", help="Run a gateway too.")] = False,
-    directory: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the logs here.")] = None,
+    directory: Annotated[
+        Path | None, typer.Option(metavar="DIR", parser=named_path, help="Keep the logs here.")
+    ] = None,
 ) -> None:
     """Run a cluster on this machine, until Ctrl-C."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

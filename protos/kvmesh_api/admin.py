@@ -47,15 +47,16 @@ class Admin:
     ) -> None:
         if not 0 < timeout <= MAX_TTL_S:
             raise InvalidRequest(f"timeout is {timeout}; give more than 0 and up to {MAX_TTL_S:.0f} seconds")
-        remote = None if socket else address or controller
-        self.socket = None if remote else Path(socket or default_socket())
-        self.party: Identity = "controller" if remote and not address else "node"
+        # An empty address is refused below. Falling back to this machine's node could clear the wrong one.
+        remote = None if socket else controller if address is None else address
+        self.socket = Path(socket or default_socket()) if remote is None else None
+        self.party: Identity = "node" if self.socket or address is not None else "controller"
         self.tls = Path(tls) if tls else None
         self.timeout = timeout
         self.targets = [str(self.socket)]
         if self.socket:
             companion_of(self.socket.absolute())  # Refuses a path that no node could have.
-        elif remote:
+        elif remote is not None:
             self.targets = list(parse_addresses(remote if isinstance(remote, str) else ",".join(remote)))
             check_dialable(self.targets, self.tls)
         self._channels: dict[str, grpc.Channel] = {}
@@ -74,7 +75,7 @@ class Admin:
         return self._call("Status", pb.StatusResponse, nodes=_many(nodes))
 
     def clear(self, *, tiers: Iterable[str] = (), model: str = "", all_nodes: bool = False) -> pb.ChangeResponse:
-        chosen = [_member(model_pb2.Tier, tier) for tier in _many(tiers)]
+        chosen = [_member(model_pb2.Tier, tier, but="PEER") for tier in _many(tiers)]
         return self._call("Clear", pb.ChangeResponse, tiers=chosen, model=model, all_nodes=all_nodes)
 
     def delete(
@@ -258,10 +259,12 @@ def _many(values: Iterable[str]) -> list[str]:
     return [values] if isinstance(values, str) else list(values)
 
 
-def _member(enum: Any, name: str | int | None) -> int | None:
+def _member(enum: Any, name: str | int | None, but: str = "") -> int | None:
     if not isinstance(name, str):
         return name
-    names = enum.keys()[1:]
+    names = [each for each in enum.keys()[1:] if each != but]
     if name.upper() not in names:
-        raise InvalidRequest(f"{name!r} is not a {enum.DESCRIPTOR.name.lower()}; choose {', '.join(names).lower()}")
+        raise InvalidRequest(
+            f"the {enum.DESCRIPTOR.name.lower()} cannot be {name!r}; choose {', '.join(names).lower()}"
+        )
     return int(enum.Value(name.upper()))

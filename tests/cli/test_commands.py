@@ -231,6 +231,15 @@ def test_a_frozen_node_is_an_error_and_the_watcher_carries_on(mesh):
             watcher.kill()
 
 
+def test_the_watcher_waits_for_a_node_that_has_left_the_cluster(mesh, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("kvmesh_cli.status.time", SimpleNamespace(sleep=interrupt))
+    outcome = cli("status", "--watch", "--json", "--node", "restarting", *mesh.on_all)
+    assert outcome.status == 130 and "no node 'restarting'" in json.loads(outcome.out)["error"]
+
+
 def test_a_silent_node_fails_the_command_but_not_the_other_nodes(mesh):
     mesh.b.freeze()
     try:

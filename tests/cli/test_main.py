@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from kvmesh_api.admin import Admin
 from kvmesh_api.errors import InvalidRequest
 from kvmesh_cli.__main__ import COMMANDS, build
-from kvmesh_cli.prompts import parse_tokens, read_prompt, read_text
+from kvmesh_cli.prompts import Prompt, parse_tokens, read_text
 from support.cli import clean_environment, cli
 from support.fuzzing import mutated_texts
 
@@ -24,6 +25,7 @@ def run_after(preamble, *arguments):
 
 def test_help_lists_every_command():
     assert set(re.findall(r"^  ([a-z]+) ", cli().text.partition("Commands:")[2], re.M)) == set(COMMANDS)
+    assert "--all-nodes" in cli("clear", "-h").text
     assert re.fullmatch(r"kvmesh \d\S+\n", cli("--version").text)
 
 
@@ -39,8 +41,14 @@ def test_help_lists_every_command():
         ("status --socket /" + "long/" * 30, "too long"),
         ("status --timeout nan", "timeout"),
         ("status --node a", "--node needs --controller"),
-        ("status --controller=", "--controller is empty"),
-        ("clear --tier ram", "choose gpu, host, disk"),
+        ("status --controller=", "no address"),
+        ("status --address=", "no address"),
+        ("bench --size 32MiB --disk /nonexistent", "not a directory"),
+        ("status -x", "-x. See `kvmesh status --help`"),
+        ("link", "connect, check or disconnect"),
+        ("link 127.0.0.1:1", "connect, check or disconnect"),
+        ("clear --tier ram", "choose gpu, host, disk\n"),
+        ("delete --salt=", "--salt is empty"),
         ("clear --model=", "--model is empty"),
         ("delete", "--model or --salt"),
         ("delete --tokens 1,2", "add --model"),
@@ -57,6 +65,40 @@ def test_help_lists_every_command():
 )
 def test_a_mistake_gets_one_clear_line(arguments, message):
     assert message in cli(*arguments.split()).error
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "certs",
+        "node --disk-size 1GiB --disk",
+        "node --socket",
+        "controller --listen 127.0.0.1:0 --etcd-tls",
+        "up --directory",
+        "up --socket",
+        "bench --disk",
+        "status --socket",
+        "status --tls",
+        "pin --model m --tokens-file",
+        "pin --model m --text-file",
+    ],
+)
+def test_an_empty_path_is_not_taken_for_the_current_directory(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "the path is empty" in cli(*command.split(), "").error
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("where", [{"address": ""}, {"controller": ""}, {"controller": []}])
+def test_an_empty_address_is_not_taken_for_this_machines_node(where):
+    with pytest.raises(InvalidRequest, match="no address"):
+        Admin(**where)
+
+
+def test_the_disk_variable_is_split_at_colons_only(monkeypatch):
+    monkeypatch.setenv("KVMESH_DISK", "/mnt/a b:/mnt/c")
+    disks = build(["node"]).commands["node"].make_context("node", []).params["disk"]
+    assert list(disks) == [Path("/mnt/a b"), Path("/mnt/c")]
 
 
 def test_a_missing_extra_is_named():
@@ -78,14 +120,14 @@ def test_an_admin_command_imports_nothing_slow():
 )
 def test_a_token_file_reads_the_same_however_it_was_saved(tmp_path, data):
     (tmp_path / "tokens").write_bytes(data)
-    assert read_prompt("m", None, tmp_path / "tokens", None, None, None) == [1, 22, 3]
+    assert Prompt(tokens_file=tmp_path / "tokens").read("m") == [1, 22, 3]
 
 
 @pytest.mark.parametrize("flaw", [b"-3", b"3.0", b"token", b"[3]", b"30 003", b"2147483648", b"\xe9", b"3\0"])
 def test_a_flaw_in_a_token_file_is_named_by_its_line(tmp_path, flaw):
     (tmp_path / "tokens").write_bytes(b"1\r\n\r\n" + flaw + b"\r\n4")
     with pytest.raises(InvalidRequest, match="tokens, line 3"):
-        read_prompt("m", None, tmp_path / "tokens", None, None, None)
+        Prompt(tokens_file=tmp_path / "tokens").read("m")
 
 
 @pytest.mark.parametrize("text", ["0,101\n1,2002", "1,,2", ",1", "1;2 345;6", '"1,234"', "[[1, 2], [3]]"])

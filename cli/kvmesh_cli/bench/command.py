@@ -10,7 +10,7 @@ from kvmesh_api.errors import InvalidRequest
 from kvmesh_api.sizes import format_size, parse_size
 from kvmesh_cli.bench import tiers
 from kvmesh_cli.bench.engine import CHUNK_BYTES, Engine
-from kvmesh_cli.flags import Json, checked
+from kvmesh_cli.flags import Json, checked, named_path
 from kvmesh_cli.output import print_json, say, table
 from kvmesh_ops.memory_limit import memory_limit
 
@@ -23,7 +23,7 @@ def bench(
         int, typer.Option(metavar="SIZE", parser=checked(parse_size), show_default="512MiB", help="The KV to move.")
     ] = 512 << 20,
     disk: Annotated[
-        Path | None, typer.Option(metavar="DIR", exists=True, file_okay=False, help="Measure the drive under DIR too.")
+        Path | None, typer.Option(metavar="DIR", parser=named_path, help="Measure the drive under DIR too.")
     ] = None,
     peer: Annotated[bool, typer.Option(help="Measure a transfer between two nodes, over loopback.")] = True,
     gpu: Annotated[bool, typer.Option("--gpu", help="Keep the pages on a GPU, and measure the GPU tier.")] = False,
@@ -37,6 +37,8 @@ def bench(
     if not CHUNK_BYTES <= size <= most_bytes:
         bounds = f"{format_size(CHUNK_BYTES)} to {format_size(most_bytes)}"
         raise InvalidRequest(f"--size is {format_size(size)}; on this machine give {bounds}")
+    if disk and not disk.is_dir():
+        raise InvalidRequest(f"--disk {str(disk)!r} is not a directory; name one on the drive to measure")
     engine = Engine(size // CHUNK_BYTES, "cuda" if gpu else "cpu")
     results = [_result(each, engine.size_bytes) for each in _measure(engine, disk, peer, gpu)]
     if as_json:

@@ -38,10 +38,11 @@ class LocalCluster:
     `kvmesh certs`, each server gets its role's certificate."""
 
     def __init__(self, directory: str | os.PathLike[str] | None = None, *, tls: Path | None = None) -> None:
+        if directory:
+            Path(directory).mkdir(parents=True, exist_ok=True)
         # Sockets always lie here, since their paths must be short.
         self._scratch = Path(tempfile.mkdtemp(prefix="kvmesh-"))
         self.directory = Path(directory or self._scratch)
-        self.directory.mkdir(parents=True, exist_ok=True)
         self.processes: list[Process] = []
         self._tls = tls
         self._claims: list[socket.socket] = []
