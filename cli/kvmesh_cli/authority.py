@@ -62,6 +62,13 @@ class Authority:
         return certificate.not_valid_after_utc
 
 
+def names_of(certificate: x509.Certificate) -> list[str]:
+    """The DNS names and IP addresses that a certificate is for."""
+    values = (extension.value for extension in certificate.extensions)
+    names = (name for value in values if isinstance(value, x509.SubjectAlternativeName) for name in value)
+    return [str(name.value) for name in names if isinstance(name, x509.DNSName | x509.IPAddress)]
+
+
 def _create(directory: Path) -> None:
     key = ec.generate_private_key(ec.SECP256R1())
     # A name of its own, so that two of our CAs can be trusted side by side.

@@ -30,6 +30,21 @@ def test_certificates_are_not_replaced_when_their_cas_key_is_gone(tmp_path):
     assert (tmp_path / "node/tls.crt").read_bytes() == before
 
 
+def test_a_renewal_includes_etcds_certificates(tmp_path):
+    def names():
+        extensions = certificate(tmp_path / "etcd/server/tls.crt").extensions
+        return [str(name.value) for name in extensions.get_extension_for_class(x509.SubjectAlternativeName).value]
+
+    cli("certs", tmp_path, "--days", 1, "--etcd-host", "etcd-0", "--etcd-host", "127.0.0.1")
+    cli("certs", tmp_path)
+    node = certificate(tmp_path / "node/tls.crt")
+    for party in ("server", "client"):
+        assert certificate(tmp_path / "etcd" / party / "tls.crt").not_valid_after_utc >= node.not_valid_after_utc
+    assert names() == ["etcd-0", "127.0.0.1"]
+    cli("certs", tmp_path, "--etcd-host", "etcd-1")
+    assert names() == ["etcd-1"]
+
+
 def test_a_bad_etcd_host_writes_nothing(tmp_path):
     assert "give no port" in cli("certs", tmp_path, "--etcd-host", "etcd:2379").error
     assert not list(tmp_path.iterdir())
