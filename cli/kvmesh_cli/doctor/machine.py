@@ -17,8 +17,10 @@ from kvmesh_api.errors import InvalidRequest
 from kvmesh_api.sizes import format_size
 from kvmesh_api.sockets import companion_of
 from kvmesh_api.tls import identities_among, load_credentials
+from kvmesh_cli.authority import names_of
 from kvmesh_cli.doctor.finding import Finding
 
+_UCX_DEADLINE_S = 60.0
 _RENEW_WITHIN = timedelta(days=30)
 _RENEW = "run `kvmesh certs DIR` where the CA is, and copy the files over; servers need no restart"
 
@@ -56,13 +58,22 @@ def check_memlock(arena_bytes: int) -> Finding:
 def check_ucx() -> Finding:
     if not find_spec("nixl_cu12"):
         return Finding("ucx", "warn", "NIXL is not installed, so peers use TCP", "pip install 'kvmesh[ucx]'")
-    # In a process of its own, because a broken native library can take its process with it.
-    trial = subprocess.run([sys.executable, "-m", "kvmesh_cli.doctor.ucx_trial"], capture_output=True, check=False)
-    if trial.returncode:
-        reason = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {trial.returncode}"
+    if reason := _ucx_failure():
         fix = "check the UCX_* variables, or reinstall with pip install --force-reinstall 'kvmesh[ucx]'"
         return Finding("ucx", "fail", f"NIXL is installed, but UCX does not start: {reason}", fix)
     return Finding("ucx", "ok", "NIXL is installed, and UCX starts")
+
+
+def _ucx_failure() -> str:
+    # In a process of its own, because a broken native library can take its process with it.
+    command = [sys.executable, "-m", "kvmesh_cli.doctor.ucx_trial"]
+    try:
+        subprocess.run(command, capture_output=True, check=True, timeout=_UCX_DEADLINE_S)
+    except subprocess.TimeoutExpired:
+        return f"it hangs for over {_UCX_DEADLINE_S:g} s"
+    except subprocess.CalledProcessError as trial:
+        return trial.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {trial.returncode}"
+    return ""
 
 
 def check_certificates(directory: Path | None) -> Iterator[Finding]:
@@ -75,7 +86,7 @@ def check_certificates(directory: Path | None) -> Iterator[Finding]:
         yield Finding("certificates", "fail", str(error), "give --tls one role's directory, such as DIR/admin")
         return
     chain = x509.load_pem_x509_certificates(credentials.certificate)
-    roles = identities_among(_dns_names(chain[0]))
+    roles = identities_among(names_of(chain[0]))
     issuer = next((ca for ca in x509.load_pem_x509_certificates(credentials.ca) if _signed(chain[-1], ca)), None)
     if not roles:
         yield Finding("certificates", "fail", "tls.crt has no role: it lacks a DNS name like admin.kvmesh", _RENEW)
@@ -98,12 +109,6 @@ def _check_dates(chain: list[x509.Certificate], what: str) -> Finding:
     if end - now < _RENEW_WITHIN:
         return Finding("certificates", "warn", f"{what} expires on {end:%F}", _RENEW)
     return Finding("certificates", "ok", f"{what} is valid until {end:%F}")
-
-
-def _dns_names(certificate: x509.Certificate) -> list[str]:
-    values = (extension.value for extension in certificate.extensions)
-    alternatives = (value for value in values if isinstance(value, x509.SubjectAlternativeName))
-    return [name for names in alternatives for name in names.get_values_for_type(x509.DNSName)]
 
 
 def _signed(certificate: x509.Certificate, ca: x509.Certificate) -> bool:
