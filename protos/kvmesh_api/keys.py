@@ -46,7 +46,8 @@ def namespace_digests(model: Model) -> list[bytes]:
 
 def placement_ids(namespace: bytes, hashes: bytes) -> npt.NDArray[np.uint64]:
     """The 64 bits by which the controller knows each key. A collision costs one wasted question to a peer."""
-    return np.frombuffer(hashes, "<u8")[::2] ^ np.uint64(int.from_bytes(namespace[:8], "little"))
+    words: npt.NDArray[np.uint64] = np.frombuffer(hashes, "<u8")
+    return words[::2] ^ np.uint64(int.from_bytes(namespace[:8], "little"))
 
 
 def placement_ids_of_keys(keys: bytes) -> npt.NDArray[np.uint64]:

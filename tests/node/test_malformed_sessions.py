@@ -1,5 +1,6 @@
 """Whatever a client sends, it gets an error, and other clients lose nothing."""
 
+import itertools
 import queue
 import random
 import socket
@@ -11,6 +12,7 @@ import pytest
 
 import kvmesh
 from kvmesh_api.channels import socket_channel
+from kvmesh_api.limits import MAX_CHUNKS
 from kvmesh_api.sockets import companion_of
 from kvmesh_api.v1 import cache_pb2 as pb
 from kvmesh_api.v1.cache_pb2_grpc import CacheServiceStub
@@ -89,3 +91,17 @@ def test_a_bad_opening_is_refused(node, opening, cause):
     with raw_session(node, **opening) as (_, incoming), pytest.raises(grpc.RpcError, match=cause) as refusal:
         next(incoming)
     assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_open_transfers_are_capped_by_the_keys_that_they_name(cluster):
+    namespaces = [Namespace(model=MODEL, chunk_bytes=5000)]
+    register = pb.Register(cache=1, model=MODEL, namespaces=namespaces, engine=Engine(id="e", role=BOTH))
+    wanted = [b"\1" + bytes(MAX_CHUNKS - 1)]
+    store = pb.Store(chunks=pb.Chunks(cache=1, hashes=bytes(16 * MAX_CHUNKS), tenant=b"t" * 8, wanted=wanted))
+    with raw_session(cluster.node()) as (outgoing, incoming):
+        outgoing.put(pb.Calls(calls=[pb.Call(register=register)]))
+        for number in 1, 2, 3:
+            outgoing.put(pb.Calls(calls=[pb.Call(id=number, store=store)]))
+        answers = (reply for replies in incoming for reply in replies.replies if reply.id)
+        kinds = {reply.id: reply.WhichOneof("body") for reply in itertools.islice(answers, 3)}
+    assert kinds == {1: "grant", 2: "grant", 3: "failure"}

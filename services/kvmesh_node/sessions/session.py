@@ -194,7 +194,8 @@ class Session:
 
     def _start(self, call: int, kind: str, chunks: pb.Chunks, make: Callable[[Registration], Store | Retrieve]) -> None:
         self._check_new(call)
-        if len(self._transfers) >= _MAX_CALLS_AT_WORK:
+        keys = sum(transfer.keys for transfer in self._transfers.values())
+        if len(self._transfers) >= _MAX_CALLS_AT_WORK or keys >= MAX_KEYS:
             raise Unavailable("too many transfers are under way")
         cache = self._cache(chunks.cache)
         transfer = self._transfers[call] = make(cache)

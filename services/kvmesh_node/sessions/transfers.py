@@ -45,6 +45,8 @@ class _Transfer:
                 self._wants += space.wants(self._hashes, self._tenant, positions, bool(self._hand_off.tail_tokens))
         self._digests = [space.digest for space in self._spaces]
         self._wants.sort(key=lambda want: want.position)
+        self.keys = len(self._hashes) * len(registration.spaces)
+        """How many it names, which is what its memory goes by."""
         self._started, self._moved_bytes = time.monotonic(), 0
 
     @property
