@@ -1,9 +1,11 @@
 import asyncio
+import contextlib
 import errno
 import os
 import random
 import shutil
 import threading
+import time
 
 import pytest
 
@@ -292,3 +294,30 @@ async def test_a_directory_that_was_away_during_a_removal_comes_back_empty(tmp_p
         await eventually(lambda: not rig.disk.status().error)
         assert not len(rig.disk)
         await eventually(lambda: not slabs_in(directory))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@in_loop
+async def test_drives_that_lag_at_random_keep_what_the_index_says(tmp_path, monkeypatch, caplog, seed):
+    rng, real, drives = random.Random(seed), update.Update.apply, [tmp_path / name for name in "abc"]
+    monkeypatch.setattr(update.Update, "apply", lambda self: (time.sleep(rng.choice([0, 0, 0.01])), real(self)))
+    monkeypatch.setattr(writer, "PATIENCE_S", 0.002)
+    prompts, sizes = [keys_of(prompt, 10) for prompt in range(8)], {"capacity_bytes": 512 * KIB, "host_bytes": MIB}
+    async with opened(*drives, **sizes) as rig:
+        for _ in range(80):
+            rig.put(rng.choice(prompts), SIZE)
+            await asyncio.sleep(0.001)
+            removed = rng.choice(prompts)[rng.randrange(10) :]
+            for key in removed:
+                rig.host.remove(key)
+                rig.disk.remove(key)
+            if rng.random() < 0.1:
+                await rig.disk.sync()
+                for path in tmp_path.glob("*/*"):
+                    with contextlib.suppress(FileNotFoundError):  # eviction goes on meanwhile
+                        assert not any(map(path.read_bytes().__contains__, removed))
+    kept = set(rig.disk.keys())
+    async with opened(*drives, **sizes) as rig:
+        assert kept and set(rig.disk.keys()) == kept
+        assert all(await rig.load(kept, SIZE))
+    assert all("stalled" in record.message for record in caplog.records)
