@@ -30,7 +30,9 @@ COMMANDS = {
     "certs": "certs:certs",
 }
 _EXTRAS = {
-    "server": "aetcd aiohttp cryptography grpc_health grpc_reflection prometheus_client rich typer uvloop xxhash",
+    "server": (
+        "aetcd aiohttp cryptography grpc_health grpc_reflection orjson prometheus_client rich typer uvloop xxhash"
+    ),
     "ucx": "nixl_cu12",
     "gpu": "cuda triton",
     "demo": "tokenizers torch transformers",

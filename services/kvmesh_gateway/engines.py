@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator
 
 import aiohttp
+import orjson
 from yarl import URL
 
 from kvmesh_api.errors import InvalidRequest, Unavailable
@@ -78,7 +79,7 @@ class Engines:
         async with self.post(url, path, body, headers, timeout_s) as response:
             data = await response.read()
         with contextlib.suppress(ValueError):
-            if response.status == 200 and isinstance(answer := json.loads(data), dict):
+            if response.status == 200 and isinstance(answer := orjson.loads(data), dict):
                 return answer
         return {}
 
