@@ -2,6 +2,8 @@ PYTHON ?= python3
 # Tools and engine environments live here, so that they outlast a checkout.
 export KVMESH_DEV_CACHE ?= $(HOME)/.cache/kvmesh-dev
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(KVMESH_DEV_CACHE)/tools/bin
+# Tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 VENV := .venv/.done
 
