@@ -73,15 +73,17 @@ class Peer:
         """`arrived` is called once for each chunk, whatever happens."""
         started, received = time.monotonic(), 0
 
-        def count(chunk: Chunk, landed: bool) -> None:
+        def count(chunk: Chunk, transport: str) -> None:
             nonlocal received
-            received += landed * chunk.size_bytes
-            self.received_bytes += landed * chunk.size_bytes
-            arrived(chunk, landed)
+            if transport:
+                self.transport = transport
+                received += chunk.size_bytes
+                self.received_bytes += chunk.size_bytes
+            arrived(chunk, bool(transport))
 
         self._transfers += 1
         try:
-            self.transport = await self.ask(lambda stub: self._exchange.fetch(stub, space, chunks, count))
+            await self.ask(lambda stub: self._exchange.fetch(stub, space, chunks, count))
         except Error:
             pass  # Its chunks are misses, and `ask` has logged why.
         finally:

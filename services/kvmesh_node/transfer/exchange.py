@@ -78,19 +78,20 @@ class Exchange:
         self._ucx.add_segment(self._arena.address + offset, length)
 
     async def fetch(
-        self, stub: "PeerServiceAsyncStub", space: "Space", chunks: list[Chunk], arrived: Callable[[Chunk, bool], None]
-    ) -> str:
-        """Fill reserved chunks from a peer, and return the transport used.
+        self, stub: "PeerServiceAsyncStub", space: "Space", chunks: list[Chunk], arrived: Callable[[Chunk, str], None]
+    ) -> None:
+        """Fill reserved chunks from a peer.
 
-        `arrived` hears of each chunk once, whatever happens. The caller commits the good ones; the others are
-        freed here. Raises Unavailable if the peer failed, but not if it merely lacks a chunk.
+        `arrived` hears of each chunk once, whatever happens, with the transport that carried it or else "". The caller
+        commits the good ones; the others are freed here. Raises Unavailable if the peer failed, but not if it merely
+        lacks a chunk.
         """
         hashes = b"".join(chunk.key[NAMESPACE_BYTES:] for chunk in chunks)
-        return await self._pull(stub, FetchRequest(namespace=space.namespace, hashes=hashes), list(chunks), arrived)
+        await self._pull(stub, FetchRequest(namespace=space.namespace, hashes=hashes), list(chunks), arrived)
 
     async def connect(self, stub: "PeerServiceAsyncStub") -> str:
         """Have a peer open its data path to this node, ahead of traffic. Returns the transport."""
-        return await self._pull(stub, FetchRequest(), [], lambda chunk, ok: None)
+        return await self._pull(stub, FetchRequest(), [], lambda chunk, transport: None)
 
     def serve(self, request: FetchRequest, reader: "Reader | None") -> AsyncGenerator[FetchResponse, None]:
         """Push a reader's chunks to the node that asked, and close it. A request with no hashes needs no reader."""
@@ -115,7 +116,7 @@ class Exchange:
         stub: "PeerServiceAsyncStub",
         request: FetchRequest,
         chunks: list[Chunk],
-        arrived: Callable[[Chunk, bool], None],
+        arrived: Callable[[Chunk, str], None],
     ) -> str:
         landing = Landing(self._arena, chunks)
         request.node = self._node

@@ -34,7 +34,7 @@ class Pull:
         landing: Landing,
         detour: Detour,
         host: MemoryTier,
-        arrived: Callable[[Chunk, bool], None],
+        arrived: Callable[[Chunk, str], None],
         on_release: Callable[[], None],
     ) -> None:
         self.outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -58,7 +58,7 @@ class Pull:
             self._abandoned = True
             for chunk in self._chunks[self._settled :]:
                 self._host.quarantine(chunk)
-                self._arrived(chunk, False)
+                self._arrived(chunk, "")
 
     async def run(self, stub: "PeerServiceAsyncStub", request: FetchRequest, ucx: Ucx, arena_address: int) -> None:
         error: Unavailable | None = Unavailable("the fetch broke off")
@@ -110,7 +110,7 @@ class Pull:
         metrics.CORRUPT_CHUNKS.inc(good.count(False))
         metrics.RECEIVED_BYTES.labels(self._transport or "tcp").inc(sum(good) * self._chunks[0].size_bytes)
         if self._settled + len(good) == len(self._chunks):
-            self._answer(self._corruption())  # so that the caller knows the transport before the last chunk is used
+            self._answer(self._corruption())  # The stream's end adds nothing, and the caller need not wait for it.
         for checksum, ok in zip(checksums, good, strict=True):
             self._settle(checksum if ok else None)
 
@@ -123,13 +123,13 @@ class Pull:
         self._settled += 1
         if checksum is not None and not self._abandoned:
             chunk.checksum = checksum
-            self._arrived(chunk, True)
+            self._arrived(chunk, self._transport or "tcp")
             return
         self._host.abort(chunk)
         if self._abandoned:
             self._on_release()
         else:
-            self._arrived(chunk, False)
+            self._arrived(chunk, "")
 
     async def _finish(self, error: Unavailable | None) -> None:
         """Answer the caller at once, and free what did not arrive once nothing can write to it."""
