@@ -50,9 +50,9 @@ class Soak:
                 verified = sum(counts["verified_chunks"] for counts in now.values())
                 print(f"{time.monotonic() - started:5.0f} s: {verified:,} chunks verified", flush=True)
         complaints = [*self._growth(), *self._fairness(), *self._overload()]
+        self._free()
         if complaints:
             raise Violation("; ".join(complaints))
-        self._free()
 
     def _wedge(self):
         """Freeze the stuck client with all the holds that its threads can get."""

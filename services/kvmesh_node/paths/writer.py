@@ -1,8 +1,10 @@
 """Writes chunks to host memory in bounded batches: reserve, let somebody copy, commit."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from weakref import WeakValueDictionary
 
 from kvmesh_node.catalog import Want
 from kvmesh_node.core.chunk import Chunk
@@ -11,6 +13,8 @@ from kvmesh_node.tiers.tiers import MAX_BATCH_BYTES, MAX_BATCH_CHUNKS, Tiers
 
 # Room that others' copies hold comes back within this. Past it, we drop the store rather than keep its blocks busy.
 _PATIENCE_S = 0.5
+
+_lines: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
 
 class Writer:
@@ -33,12 +37,10 @@ class Writer:
         """Reserve the next batch. Empty at the end, or if there is no room."""
         deadline = time.monotonic() + BATCH_DEADLINE_S
         self._fill()
-        while self._wants and not self.batch:
-            behind_our_own = self._tiers.budget.held_by(self._owner)
-            if not await self._tiers.wait_for_room(deadline, BATCH_DEADLINE_S if behind_our_own else _PATIENCE_S):
-                self.dropped = True
-                break
-            self._fill()
+        if self._wants and not self.batch:
+            # An owner's stores wait in line, so that a release wakes one of them and not hundreds.
+            async with _lines.setdefault(self._owner, asyncio.Lock()):
+                await self._wait_and_fill(deadline)
         return [claim.chunk for claim in self.batch]
 
     def commit(self) -> None:
@@ -55,6 +57,15 @@ class Writer:
         """Drop the batch. Call this only when nothing writes to it any more."""
         self._wants.clear()
         self._end_batch(self._tiers.host.abort)
+
+    async def _wait_and_fill(self, deadline: float) -> None:
+        self._fill()
+        while self._wants and not self.batch:
+            behind_our_own = self._tiers.budget.held_by(self._owner)
+            if not await self._tiers.wait_for_room(deadline, BATCH_DEADLINE_S if behind_our_own else _PATIENCE_S):
+                self.dropped = True
+                return
+            self._fill()
 
     def _fill(self) -> None:
         tiers, batch_bytes, skipped = self._tiers, 0, []
