@@ -81,9 +81,9 @@ def build(names: list[str]) -> Any:
 
 def _run(arguments: list[str]) -> int | None:
     if arguments[:1] == ["--version"]:
-        from importlib.metadata import version
+        from kvmesh_api import VERSION
 
-        print(f"kvmesh {version('kvmesh')}")
+        print(f"kvmesh {VERSION}")
         return 0
 
     import typer

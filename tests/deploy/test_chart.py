@@ -7,6 +7,7 @@ import tomllib
 import pytest
 import yaml
 
+from kvmesh_api import VERSION
 from support.kubernetes import CHART, DEPLOY, Refused
 
 EVERYTHING = {
@@ -166,5 +167,5 @@ def test_the_image_copies_every_package_and_matches_the_chart():
         assert f"!{package.partition('/')[0]}" in copied
     extras = re.search("ARG EXTRAS=(.*)", dockerfile)[1].split(",")
     assert set(extras) <= project["project"]["optional-dependencies"].keys()
-    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["project"]["version"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == VERSION
     assert "\nUSER 10001:10001\n" in dockerfile

@@ -7,8 +7,10 @@ import sys
 import pytest
 
 import kvmesh
+from kvmesh_api import VERSION
 from kvmesh_api.sockets import companion_of
 from kvmesh_api.v1.model_pb2 import DISK
+from kvmesh_serving.server import READY
 from support.nodes import at_rest, metric, status, tier
 from support.pages import Pages, prompt
 from support.waiting import until
@@ -149,3 +151,14 @@ def test_with_a_disk_a_prompt_larger_than_host_memory_is_stored_and_loaded_whole
         until(lambda: tier(node, DISK).chunks == 100)
         assert pages.load(cache, tokens) == len(tokens)
     at_rest(node)
+
+
+def test_a_node_runs_from_a_checkout_that_is_not_installed(cluster, tmp_path_factory):
+    """As it does under `make test-gpu`."""
+    code = "import importlib.metadata as m; m.Distribution.discover = lambda **_: iter(()); import runpy;"
+    code += "runpy.run_module('kvmesh_cli', run_name='__main__')"
+    socket = tmp_path_factory.mktemp("s") / "n.sock"
+    command = [sys.executable, "-c", code, "node", "--socket", socket, "--host-memory", "1MiB"]
+    cluster.run("bare", command, READY)
+    with kvmesh.Admin(socket) as admin:
+        assert admin.status().nodes[0].version == VERSION

@@ -1,8 +1,8 @@
 """A node's state, as `Status` reports it."""
 
 import time
-from importlib import metadata
 
+from kvmesh_api import VERSION
 from kvmesh_api.keys import model_digest
 from kvmesh_api.v1.admin_pb2 import ModelStatus, NodeStatus, PeerStatus, TierStatus
 from kvmesh_api.v1.model_pb2 import GPU, HOST, Tier
@@ -18,7 +18,7 @@ def node_status(parts: Parts, clients: int) -> NodeStatus:
         name=parts.name,
         address=parts.address,
         boot_id=parts.boot_id,
-        version=metadata.version("kvmesh"),
+        version=VERSION,
         transport=parts.exchange.name if parts.exchange else "none",
         controller="connected" if parts.finder.connected else "disconnected" if parts.reporter else "none",
         tiers=_tiers(tiers),
