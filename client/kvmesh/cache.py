@@ -74,7 +74,8 @@ class Cache(CacheView):
             raise InvalidRequest(f"a hybrid model can load only one of hit.lengths, not {tokens} tokens")
         prefix = self.hash(hit.prefix).head(tokens + self.chunk_tokens - 1)
         tables = self._tables(load_table, block_ids, tokens, self._aligned("skip_tokens", skip_tokens))
-        return self._load(self._chunks(prefix, tables), tables, tokens, skip_tokens)
+        retrieve = pb.Retrieve(chunks=self._chunks(prefix, tables), holders=hit.holders)
+        return self._load(retrieve, tables, tokens, skip_tokens)
 
     def publish(
         self,
@@ -125,7 +126,7 @@ class Cache(CacheView):
         tables = self._tables(load_table, block_ids, prefix.tokens, self._aligned("skip_tokens", skip_tokens))
         chunks = self._chunks(prefix, tables, tickets.redeem(ticket, prefix))
         chunks.hand_off.keep = keep or layers not in (None, range(count))
-        return self._load(chunks, tables, prefix.tokens, skip_tokens, layers)
+        return self._load(pb.Retrieve(chunks=chunks), tables, prefix.tokens, skip_tokens, layers)
 
     def close(self) -> None:
         """Wait for this cache's transfers, and unregister."""
@@ -189,7 +190,7 @@ class Cache(CacheView):
         return chunks
 
     def _load(
-        self, chunks: pb.Chunks, tables: _Tables, tokens: int, skip_tokens: int, layers: range | None = None
+        self, retrieve: pb.Retrieve, tables: _Tables, tokens: int, skip_tokens: int, layers: range | None = None
     ) -> Future[int]:
         def result(transfer: Transfer) -> int:
             if (missing := transfer.first_missing) is None:
@@ -197,8 +198,9 @@ class Cache(CacheView):
             self._keeper.count(failed_retrieves=1)
             return skip_tokens if self._hybrid else max(missing * self.chunk_tokens, skip_tokens)
 
-        worthwhile = chunks.HasField("hand_off") or any(table is not None and table.wanted.any() for table in tables)
-        return self._start(pb.Call(retrieve=pb.Retrieve(chunks=chunks)), tables, result, layers, worthwhile)
+        wanted = any(table is not None and table.wanted.any() for table in tables)
+        worthwhile = wanted or retrieve.chunks.HasField("hand_off")
+        return self._start(pb.Call(retrieve=retrieve), tables, result, layers, worthwhile)
 
     def _start(
         self,

@@ -17,6 +17,8 @@ class Hit:
     def __init__(self, prefix: Prefix, found: pb.Hit, lease: tuple[Attachment, int] | None = None) -> None:
         self.tokens = found.chunks * prefix.chunk_tokens
         self.prefix = prefix.head(self.tokens)
+        self.holders = tuple(found.holders)
+        """The addresses of the nodes that it was found on."""
         self._lengths, self._tiers = list(found.lengths), found.tiers
         self._lease = lease if self.tokens else None
 

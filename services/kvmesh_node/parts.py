@@ -46,7 +46,7 @@ class Parts:
         self.sources = Sources()
         self.finder = Finder(self.name, self.reporter, self.peers, self.sources, self.tiers.catalog, self.tasks)
         self.loader = Loader(self.tiers, self.sources, self.tasks)
-        self.lookups = Lookups(self.tiers, self.loader, self.finder)
+        self.lookups = Lookups(self.tiers, self.loader, self.finder, self.address)
         self.hand_offs = HandOffs(self.tiers)
 
     def _describe(self, urgent: bool = True) -> None:

@@ -56,6 +56,31 @@ def test_ranks_beside_different_nodes_share_a_hit_and_fetch_only_their_own_shard
     assert (tier(b.node).chunks, tier(c.node).chunks) == (4, 4)
 
 
+@pytest.mark.parametrize("stored_beside", [0, 1], ids=["a third node", "the lookup"])
+def test_a_hit_loads_beside_another_node_whatever_the_controller_knows(trio, sides, stored_beside):
+    pages, tokens = Pages(), prompt(1024)
+    pages.store(stored := pages.register(sides[stored_beside].client), tokens)
+    scheduler, rank = sides[1].client.open(stored.spec), pages.register(sides[2].client)
+    with until(lambda: (hit := scheduler.lookup(tokens)).tokens == 1024 and hit) as hit:
+        trio[0].freeze()
+        try:
+            loaded = rank.retrieve(pickle.loads(pickle.dumps(hit)), ids := pages.take(1024)).result()
+        finally:
+            trio[0].thaw()
+    assert loaded == pages.valid(tokens, ids) == 1024
+
+
+def test_a_hit_whose_holder_has_lost_it_loads_from_another(trio, sides):
+    (a, b, c), pages, tokens = sides, Pages(), prompt(512)
+    pages.store(stored := pages.register(a.client), tokens)
+    with stored.lookup(tokens) as hit:
+        assert hit.holders == (a.node.address,)
+    pages.store(pages.register(b.client), tokens)
+    placed(trio[0], tokens, holders=2)
+    a.admin.clear()
+    assert pages.register(c.client).retrieve(hit, ids := pages.take(512)).result() == pages.valid(tokens, ids) == 512
+
+
 def test_a_prompt_larger_than_host_memory_streams_through_it(trio, sides, cluster):
     tiny, pages, tokens = (
         cluster.node(name="tiny", controllers=[trio[0]], host_memory="1MiB"),

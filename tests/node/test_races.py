@@ -22,7 +22,7 @@ from kvmesh_node.parts import Parts
 from kvmesh_node.paths.lookups import Lookup, Shape
 from kvmesh_node.paths.reader import Reader
 from kvmesh_node.peers import sources
-from kvmesh_node.peers.finder import Search
+from kvmesh_node.peers.finder import Findings
 from kvmesh_node.sessions import session
 from kvmesh_node.sessions.service import CacheService
 from support.disk_rig import eventually, in_loop
@@ -70,11 +70,11 @@ async def test_a_load_from_disk_in_the_middle_of_a_clear_brings_nothing_back(tmp
 async def test_a_lookup_does_not_promise_what_went_while_it_asked_peers(tmp_path):
     async with node_with_four_chunks(tmp_path) as (parts, _):
 
-        async def search(*_):
+        async def locate(*_):
             await removal.clear(parts.tiers, ClearRequest())
-            return Search()
+            return Findings()
 
-        parts.finder.search = search
+        parts.finder.locate = locate
         lookup = Lookup(parts.tiers, Shape(MODEL), PREFIX.hashes, PREFIX.tenant)
         await parts.lookups.add_peers(lookup, "lease")
         assert parts.lookups.finish(lookup, "lease", None).chunks == 0
@@ -107,10 +107,9 @@ async def test_a_long_prefetch_does_not_forget_its_peers(tmp_path, monkeypatch):
         return parts.loader.can_have(wants[4])
 
     async with node_with_four_chunks(tmp_path) as (parts, wants):
-        await Target(Shape(MODEL), HASHES, PREFIX.tenant).find(parts, "job")
-        parts.sources.add(wants[4].key, Holder(), HOST)
-        assert known_after(2 * LEASE_S)
-        parts.finder.release("job")
+        async with Target(Shape(MODEL), HASHES, PREFIX.tenant).wants(parts):
+            parts.sources.add(wants[4].key, Holder(), HOST)
+            assert known_after(2 * LEASE_S)
         assert not known_after(4 * LEASE_S)
 
 

@@ -17,20 +17,18 @@ _PIN_S = 3600.0
 async def pin(parts: Parts, request: PinRequest) -> int:
     """Returns how many chunks are pinned: those that are cached somewhere now. Past the cap, none are."""
     ttl_s, pins = check_seconds("ttl_seconds", request.ttl_seconds, _PIN_S), parts.tiers.pins
-    search, pinned = object(), 0
+    pinned = 0
     fresh: list[bytes] = []
     try:
         for target in _targets(parts, request):
-            await target.find(parts, search)
-            for wants in target.wants(parts):
-                fresh += [wants[-1].key] if wants[-1].key not in pins else []
-                pinned += await _pin_namespace(parts, wants, ttl_s)
+            async with target.wants(parts) as namespaces:
+                for wants in namespaces:
+                    fresh += [wants[-1].key] if wants[-1].key not in pins else []
+                    pinned += await _pin_namespace(parts, wants, ttl_s)
     except InvalidRequest:
         for name in fresh:
             pins.release(name)
         raise
-    finally:
-        parts.finder.release(search)
     return pinned
 
 

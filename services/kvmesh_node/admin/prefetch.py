@@ -73,15 +73,12 @@ class Prefetches:
             raise InvalidRequest("this node has no GPU tier to prefetch into; start it with --gpu-memory")
 
     async def _run(self, job: Job, found: list[Target], source: int, target: int) -> None:
-        parts = self._parts
         try:
             for prefix in found:
-                if source != DISK:
-                    await prefix.find(parts, job)
-                for wants in filter(None, prefix.wants(parts)):
-                    await self._load(job, wants, source, self._gpus(wants[0].space) if target == GPU else [])
+                async with prefix.wants(self._parts, from_peers=source != DISK) as namespaces:
+                    for wants in filter(None, namespaces):
+                        await self._load(job, wants, source, self._gpus(wants[0].space) if target == GPU else [])
         finally:
-            parts.finder.release(job)
             job.completed_at = time.monotonic()
             self._completed[job.id] = self._running.pop(job.id)
             self._expire()

@@ -1,6 +1,7 @@
 """Turns the prefix that an operator names into the chunks of every shard and layer group."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from kvmesh_api.hashes import as_tokens, hash_tokens
@@ -9,6 +10,7 @@ from kvmesh_api.v1.admin_pb2 import HashedPrefix
 from kvmesh_node.catalog import Want, check_tenant, keys_in
 from kvmesh_node.parts import Parts
 from kvmesh_node.paths.lookups import Shape
+from kvmesh_node.peers.search import Search
 
 
 class Target(NamedTuple):
@@ -22,16 +24,14 @@ class Target(NamedTuple):
     def keys(self) -> list[bytes]:
         return [key for digest in self.shape.digests for key in keys_in(digest, self.hashes)]
 
-    async def find(self, parts: Parts, lease: object) -> None:
-        """Learn which peers have what this node lacks, and the namespaces that it has never seen."""
-        if absent := {key for key in self.keys if not parts.tiers.has(key)}:
-            parts.sources.keep(lease, absent)
-            await parts.finder.search(self.shape.digests, self.hashes, absent, lease)
-
-    def wants(self, parts: Parts) -> list[list[Want]]:
-        """A list for each namespace that the node knows."""
-        spaces = filter(None, map(parts.tiers.catalog.get, self.shape.digests))
-        return [space.wants(self.hashes, self.tenant, range(len(self.hashes))) for space in spaces]
+    @asynccontextmanager
+    async def wants(self, parts: Parts, *, from_peers: bool = True) -> AsyncIterator[list[list[Want]]]:
+        """A list for each namespace that this node knows, or learns from the peers that have what it lacks."""
+        with Search(parts, self.shape.digests, self.hashes) as search:
+            if from_peers:
+                await search.ask_controller(self.keys)
+            spaces = filter(None, map(parts.tiers.catalog.get, self.shape.digests))
+            yield [space.wants(self.hashes, self.tenant, range(len(self.hashes))) for space in spaces]
 
 
 def hashed_target(prefix: HashedPrefix) -> Target:

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import closing
 
 import numpy as np
 import numpy.typing as npt
@@ -12,11 +13,11 @@ from kvmesh_api.hashes import hash_tokens, split_hashes
 from kvmesh_api.limits import CHUNK_TOKENS, MAX_TOKENS
 from kvmesh_api.v1.admin_pb2 import ProbeRequest, ProbeResponse
 from kvmesh_api.v1.model_pb2 import PEER, LayerGroup, Model, Namespace, Tier
-from kvmesh_node.catalog import Want
 from kvmesh_node.core.chunk import Chunk
 from kvmesh_node.parts import Parts
 from kvmesh_node.paths.reader import Reader
 from kvmesh_node.paths.writer import Writer
+from kvmesh_node.peers.search import Search
 
 CHUNK_BYTES = 1 << 20
 
@@ -65,21 +66,14 @@ class Probe:
     async def _retrieve(self) -> ProbeResponse:
         tiers, verified = self._parts.tiers, 0
         found_in = tiers.tiers_of([want.key for want in self.wants])
-        reader = Reader(tiers, self._parts.loader, "probe", self.wants, searches=[self._search])
-        try:
+        search = Search(self._parts, [self.space.digest], self.hashes)
+        reader = Reader(tiers, self._parts.loader, "probe", self.wants, searches=[search.ask_controller])
+        with search, closing(reader):
             while chunks := await reader.next():
                 if not await asyncio.to_thread(self._intact, chunks):
                     raise Error("the probe's bytes came back changed; this machine's memory may be faulty")
                 verified += len(chunks)
-        finally:
-            reader.close()
-            self._parts.finder.release(self)
         return self._response(verified, max((tier or PEER for tier in found_in[:verified]), default=0))
-
-    async def _search(self, wants: Sequence[Want]) -> None:
-        absent = {want.key for want in wants if not self._parts.tiers.has(want.key)}
-        self._parts.sources.keep(self, absent)
-        await self._parts.finder.search([self.space.digest], self.hashes[wants[0].position :], absent, self)
 
     def _response(self, chunks: int, source: int = 0) -> ProbeResponse:
         return ProbeResponse(

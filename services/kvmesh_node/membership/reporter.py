@@ -82,7 +82,7 @@ class Reporter:
         else:
             self._load_due = True
 
-    async def locate(self, namespaces: list[bytes], hashes: bytes, timeout_s: float) -> list[Holding]:
+    async def locate(self, namespaces: Sequence[bytes], hashes: bytes, timeout_s: float) -> list[Holding]:
         """A few other holders of each chunk. Nothing if the call fails, and at once if no replica is connected."""
         for step in range(len(self._replicas)):
             index = (self._asked_replica + step) % len(self._replicas)

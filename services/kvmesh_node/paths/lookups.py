@@ -15,7 +15,7 @@ from kvmesh_node.catalog import Want, check_tenant, keys_in
 from kvmesh_node.core.unlimited import UnlimitedCache
 from kvmesh_node.paths.lengths import servable_lengths
 from kvmesh_node.paths.loader import Loader
-from kvmesh_node.peers.finder import Finder
+from kvmesh_node.peers.finder import Finder, Query
 from kvmesh_node.tiers.tiers import Tiers
 
 
@@ -43,6 +43,7 @@ class Lookup:
         self.keys = [keys_in(digest, self.hashes) for digest in shape.digests]
         self.rows = [tiers.tiers_of(keys) for keys in self.keys]
         self.lengths = servable_lengths(self.rows, shape.trailing)
+        self.holders: list[str] = []
         self.failure = ""
 
     @property
@@ -51,9 +52,10 @@ class Lookup:
 
 
 class Lookups:
-    def __init__(self, tiers: Tiers, loader: Loader, finder: Finder) -> None:
+    def __init__(self, tiers: Tiers, loader: Loader, finder: Finder, address: str) -> None:
         self.unlimited = UnlimitedCache()
         self._tiers, self._loader, self._finder = tiers, loader, finder
+        self._here = [address] if address else []
 
     def peers_could_help(self, lookup: Lookup) -> bool:
         return lookup.chunks < len(lookup.hashes) and self._finder.connected
@@ -66,14 +68,15 @@ class Lookups:
             for key, tier in zip(keys[first:], row[first:], strict=True)
             if not tier
         }
-        search = await self._finder.search(lookup.shape.digests, lookup.hashes[first:], absent, lease)
+        findings = await self._finder.locate(Query(lookup.shape.digests, lookup.hashes[first:], absent), lease)
         # Nothing was leased during the search, so what was here before it may be gone.
         lookup.rows = [self._tiers.tiers_of(keys) for keys in lookup.keys]
-        if search.found:
+        if findings.found:
             for keys, row in zip(lookup.keys, lookup.rows, strict=True):
-                row[:] = [tier or (PEER if key in search.found else 0) for key, tier in zip(keys, row, strict=True)]
+                row[:] = [tier or (PEER if key in findings.found else 0) for key, tier in zip(keys, row, strict=True)]
         lookup.lengths = servable_lengths(lookup.rows, lookup.shape.trailing)
-        lookup.failure = "peer_failed" if search.failed else ""
+        lookup.holders = [peer.address for peer in findings.holders]
+        lookup.failure = "peer_failed" if findings.failed else ""
 
     def finish(self, lookup: Lookup, lease: Hashable, owner: Hashable) -> Hit:
         """Lease what is in host memory, and start loading the rest for the shards that are on this node."""
@@ -96,7 +99,9 @@ class Lookups:
             slowest = bytes([max(slowest)]) * lookup.chunks
         self._loader.stage(sorted(staged, key=lambda want: want.position))
         self._count(lookup, slowest)
-        return Hit(chunks=lookup.chunks, lengths=lookup.lengths if any(shape.trailing) else (), tiers=slowest)
+        lengths = lookup.lengths if any(shape.trailing) else ()
+        holders = lookup.holders + self._here if lookup.chunks else ()
+        return Hit(chunks=lookup.chunks, lengths=lengths, tiers=slowest, holders=holders)
 
     def _with_gpus(self, keys: Sequence[bytes], row: bytearray) -> bytearray:
         for gpu in self._tiers.gpus:

@@ -38,7 +38,7 @@ class Claim(NamedTuple):
 
 
 class Reader:
-    """`searches` look for chunks on peers. The next is used up whenever the first chunk has no known source."""
+    """`searches` look for keys on peers. The next is used up whenever the first chunk has no known source."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Reader:
         wants: Sequence[Want],
         *,
         gpu: GpuTier | None = None,
-        searches: Iterable[Callable[[Sequence[Want]], Awaitable[object]]] = (),
+        searches: Iterable[Callable[[Sequence[bytes]], Awaitable[object]]] = (),
         streaming: bool = True,
     ) -> None:
         self.batch: list[Claim] = []
@@ -114,7 +114,7 @@ class Reader:
         if self._loader.can_have(self._wants[0]):
             return await self._tiers.wait_for_room(deadline, BATCH_DEADLINE_S)
         if search := next(self._searches, None):
-            await search(list(self._wants))
+            await search([want.key for want in self._wants])
         return search is not None
 
     def _rewind(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import compress
+from typing import NamedTuple
 
 from kvmesh_api.errors import Error
 from kvmesh_api.limits import LOOKUP_DEADLINE_S, PROTOCOL
@@ -20,16 +21,24 @@ from kvmesh_node.peers.sources import Sources
 from kvmesh_serving.tasks import Tasks
 
 PEER_LEASE_S = 5.0
+MAX_HOLDERS = 16
 
 _SEARCH_S = 0.6 * LOOKUP_DEADLINE_S
 # A peer that is too slow for a lookup may still be setting up its connection, so it has longer before it has failed.
 _ANSWER_S = 2.0
 _MORE_HOLDERS_S = 0.003
-_MAX_HOLDERS = 16
+
+
+class Query(NamedTuple):
+    """Look for the `absent` keys among these namespaces and hashes."""
+
+    digests: Sequence[bytes]
+    hashes: list[bytes]
+    absent: Set[bytes]
 
 
 @dataclass
-class Search:
+class Findings:
     found: set[bytes] = field(default_factory=set)
     """Keys that a holder has confirmed."""
     failed: bool = False
@@ -46,7 +55,7 @@ class Finder:
     ) -> None:
         self._node, self._reporter, self._peers = node, reporter, peers
         self._sources, self._catalog, self._tasks = sources, catalog, tasks
-        self._searches: OrderedDict[Hashable, Search] = OrderedDict()
+        self._leases: OrderedDict[Hashable, Findings] = OrderedDict()
 
     @property
     def connected(self) -> bool:
@@ -57,48 +66,39 @@ class Finder:
         """Whether the node has controllers and reaches none."""
         return self._reporter is not None and not self._reporter.connected
 
-    async def search(self, digests: list[bytes], hashes: list[bytes], absent: Set[bytes], lease: Hashable) -> Search:
-        """Look for the `absent` keys among these namespaces and hashes. Holders keep them until `release(lease)`."""
+    async def locate(self, query: Query, lease: Hashable) -> Findings:
+        """Ask the holders that the controller knows of. They keep what they have until `release(lease)`."""
         if not self._reporter:
-            return Search()
+            return Findings()
         deadline = time.monotonic() + _SEARCH_S
         useful: Counter[str] = Counter()
-        for holding in await self._reporter.locate(digests, b"".join(hashes), _SEARCH_S * 2 / 3):
-            keys = keys_in(digests[holding.namespace], compress(hashes, holding.tiers))
-            useful[holding.address] += len(absent & set(keys))
-        holders = self._reachable(address for address, _ in (+useful).most_common())
-        asked = [peer for peer in holders if peer.usable][:_MAX_HOLDERS]
-        search = await self._confirm(asked, digests, hashes, b"", absent, lease, deadline)
-        search.failed |= not all(peer.usable for peer in holders)
-        return search
+        for holding in await self._reporter.locate(query.digests, b"".join(query.hashes), _SEARCH_S * 2 / 3):
+            keys = keys_in(query.digests[holding.namespace], compress(query.hashes, holding.tiers))
+            useful[holding.address] += len(query.absent & set(keys))
+        return await self._ask_usable([address for address, _ in (+useful).most_common()], query, lease, deadline)
 
-    async def await_ticket(
-        self, ticket: bytes, addresses: Iterable[str], digests: list[bytes], hashes: list[bytes], absent: Set[bytes],
-        lease: Hashable,
-    ) -> None:  # fmt: skip
+    async def confirm(self, addresses: Iterable[str], query: Query, lease: Hashable) -> Findings:
+        """As `locate`, for holders that are known already."""
+        return await self._ask_usable(addresses, query, lease, time.monotonic() + _SEARCH_S)
+
+    async def await_ticket(self, ticket: bytes, addresses: Iterable[str], query: Query, lease: Hashable) -> None:
         """Wait for a hand-off to be published on these nodes."""
-        deadline = time.monotonic() + PUBLISH_WAIT_S
-        await self._confirm(self._reachable(addresses), digests, hashes, ticket, absent, lease, deadline)
+        await self._ask_all(self._reachable(addresses), query, ticket, lease, time.monotonic() + PUBLISH_WAIT_S)
 
     def drop_ticket(self, ticket: bytes, addresses: Iterable[str], digests: Sequence[bytes]) -> None:
         for peer in self._reachable(addresses):
             self._tasks.spawn(_release(peer, ReleaseRequest(ticket=ticket, namespaces=digests)))
 
     def release(self, lease: Hashable) -> None:
-        """Its owner needs neither the holders' chunks nor to know where they are."""
-        self._sources.let_go(lease)
-        self._end_search(lease)
+        if findings := self._leases.pop(lease, None):
+            findings.released = True
+            for peer in findings.holders:
+                self._tasks.spawn(_release(peer, ReleaseRequest(lease=findings.lease)))
 
     def expire(self) -> None:
-        while self._searches and next(iter(self._searches.values())).expires_at <= time.monotonic():
-            self._searches.popitem(last=False)
+        while self._leases and next(iter(self._leases.values())).expires_at <= time.monotonic():
+            self._leases.popitem(last=False)
         self._sources.expire()
-
-    def _end_search(self, lease: Hashable) -> None:
-        if search := self._searches.pop(lease, None):
-            search.released = True
-            for peer in search.holders:
-                self._tasks.spawn(_release(peer, ReleaseRequest(lease=search.lease)))
 
     def _reachable(self, addresses: Iterable[str]) -> list[Peer]:
         peers = []
@@ -107,47 +107,53 @@ class Finder:
                 peers.append(self._peers.get(address))
         return peers
 
-    async def _confirm(
-        self, peers: list[Peer], digests: list[bytes], hashes: list[bytes], ticket: bytes, absent: Set[bytes],
-        lease: Hashable, deadline: float,
-    ) -> Search:  # fmt: skip
-        search = Search()
+    async def _ask_usable(self, addresses: Iterable[str], query: Query, lease: Hashable, deadline: float) -> Findings:
+        holders = self._reachable(addresses)
+        asked = [peer for peer in holders if peer.usable][:MAX_HOLDERS]
+        findings = await self._ask_all(asked, query, b"", lease, deadline)
+        findings.failed |= not all(peer.usable for peer in holders)
+        return findings
+
+    async def _ask_all(
+        self, peers: list[Peer], query: Query, ticket: bytes, lease: Hashable, deadline: float
+    ) -> Findings:
+        findings = Findings()
         if not peers:
-            return search
-        self._end_search(lease)
-        self._searches[lease] = search
+            return findings
+        self.release(lease)
+        self._leases[lease] = findings
         self._sources.take_turn()
         request = LeaseRequest(
             protocol=PROTOCOL,
             node=self._node,
-            lease=search.lease,
-            namespaces=digests,
-            hashes=b"".join(hashes),
+            lease=findings.lease,
+            namespaces=query.digests,
+            hashes=b"".join(query.hashes),
             ticket=ticket,
         )
-        waiting = {self._tasks.spawn(self._ask(peer, request, hashes, search)) for peer in peers}
+        waiting = {self._tasks.spawn(self._ask(peer, request, query.hashes, findings)) for peer in peers}
         while waiting and (left_s := deadline - time.monotonic()) > 0:
             _, waiting = await asyncio.wait(waiting, timeout=left_s, return_when=asyncio.FIRST_COMPLETED)
-            if absent <= search.found:
+            if query.absent <= findings.found:
                 deadline = min(deadline, time.monotonic() + _MORE_HOLDERS_S)
-        search.failed |= bool(waiting)
-        return search
+        findings.failed |= bool(waiting)
+        return findings
 
-    async def _ask(self, peer: Peer, request: LeaseRequest, hashes: list[bytes], search: Search) -> None:
+    async def _ask(self, peer: Peer, request: LeaseRequest, hashes: list[bytes], findings: Findings) -> None:
         timeout_s = _ANSWER_S + (PUBLISH_WAIT_S if request.ticket else 0)
         try:
             response = await peer.ask(lambda stub: stub.Lease(request, timeout=timeout_s))
         except Error:
-            search.failed = True
+            findings.failed = True
             return
         peer.name = response.node
-        search.holders.append(peer)
-        self._note(peer, request, response, hashes, search)
-        if search.released:
-            await _release(peer, ReleaseRequest(lease=search.lease))
+        findings.holders.append(peer)
+        self._note(peer, request, response, hashes, findings)
+        if findings.released:
+            await _release(peer, ReleaseRequest(lease=findings.lease))
 
     def _note(
-        self, peer: Peer, request: LeaseRequest, response: LeaseResponse, hashes: list[bytes], search: Search
+        self, peer: Peer, request: LeaseRequest, response: LeaseResponse, hashes: list[bytes], findings: Findings
     ) -> None:
         for digest, stock in zip(request.namespaces, response.stock, strict=False):
             # A peer that means other tensors by this namespace has nothing for us.
@@ -156,7 +162,7 @@ class Finder:
                     for key, tier in zip(keys_in(digest, hashes), stock.tiers, strict=False):
                         if tier:
                             self._sources.add(key, peer, tier)
-                            search.found.add(key)
+                            findings.found.add(key)
                         else:
                             self._sources.forget(key, peer)
 

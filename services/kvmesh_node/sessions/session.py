@@ -154,10 +154,10 @@ class Session:
         if sum(isinstance(transfer, Store) for transfer in self._transfers.values()) >= _MAX_STORES:
             metrics.DROPPED_STORES.inc()
             raise Unavailable("too many stores are under way")
-        self._start(call, "store", body.chunks, lambda cache: Store(self._parts, cache, body.chunks, body.destination))
+        self._start(call, "store", body.chunks, lambda cache: Store(self._parts, cache, body))
 
     def _on_retrieve(self, call: int, body: pb.Retrieve) -> None:
-        self._start(call, "retrieve", body.chunks, lambda cache: Retrieve(self._parts, cache, body.chunks))
+        self._start(call, "retrieve", body.chunks, lambda cache: Retrieve(self._parts, cache, body))
 
     def _on_commit(self, call: int, body: pb.Commit) -> None:
         self._go_on(call, body.call, Store)

@@ -2,15 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from kvmesh_api.errors import Error, InvalidRequest
 from kvmesh_api.keys import needed_chunks
 from kvmesh_api.limits import MAX_SHARDS, check_seconds
-from kvmesh_api.v1.cache_pb2 import Chunks, Grant, HandOff
+from kvmesh_api.v1 import cache_pb2 as pb
 from kvmesh_node import metrics
 from kvmesh_node.catalog import Space, Want, check_tenant, marked
 from kvmesh_node.parts import Parts
@@ -18,7 +19,9 @@ from kvmesh_node.paths.hand_offs import check_ticket
 from kvmesh_node.paths.lengths import servable_lengths
 from kvmesh_node.paths.reader import Claim, Reader
 from kvmesh_node.paths.writer import Writer
+from kvmesh_node.peers.finder import MAX_HOLDERS
 from kvmesh_node.peers.offers import offer
+from kvmesh_node.peers.search import Search
 from kvmesh_node.sessions.engines import Registration
 
 _HAND_OFF_S = 60.0
@@ -27,7 +30,7 @@ _MAX_TASKS = 1 << 14
 
 
 class _Transfer:
-    def __init__(self, parts: Parts, registration: Registration, chunks: Chunks) -> None:
+    def __init__(self, parts: Parts, registration: Registration, chunks: pb.Chunks) -> None:
         if not registration.spaces or len(chunks.wanted) != len(registration.spaces):
             raise InvalidRequest(f"the cache has {len(registration.spaces)} layer groups, not {len(chunks.wanted)}")
         self._parts, self._shape = parts, registration.shape
@@ -53,7 +56,7 @@ class _Transfer:
     def _whole_hashes(self) -> list[bytes]:
         return self._hashes[:-1] if self._hand_off.tail_tokens else self._hashes
 
-    def _grant(self, claims: Sequence[Claim]) -> Grant:
+    def _grant(self, claims: Sequence[Claim]) -> pb.Grant:
         tiers = self._parts.tiers
         arenas = {tier: number for number, tier in enumerate((tiers.host, *(gpu.tier for gpu in tiers.gpus)))}
         rows = [
@@ -62,13 +65,13 @@ class _Transfer:
             for extent in chunk.extents
         ]
         self._moved_bytes += sum(claim.chunk.size_bytes for claim in claims)
-        return Grant(extents=np.array(rows, "<i8").tobytes())
+        return pb.Grant(extents=np.array(rows, "<i8").tobytes())
 
 
 class Store(_Transfer):
-    def __init__(self, parts: Parts, registration: Registration, chunks: Chunks, destination: str) -> None:
-        super().__init__(parts, registration, chunks)
-        self._destination = destination
+    def __init__(self, parts: Parts, registration: Registration, call: pb.Store) -> None:
+        super().__init__(parts, registration, call.chunks)
+        self._destination = call.destination
         self._ttl_s = check_seconds("the hand-off's ttl", self._hand_off.ttl_seconds, _HAND_OFF_S)
         self._kept = bool(self._ticket)
         self._published = False
@@ -81,7 +84,7 @@ class Store(_Transfer):
             if self._kept:
                 self._keep(self._needed_keys(space))
 
-    async def next(self) -> Grant:
+    async def next(self) -> pb.Grant:
         self._writer.commit()
         if await self._writer.next():
             return self._grant(self._writer.batch)
@@ -89,7 +92,7 @@ class Store(_Transfer):
         metrics.DROPPED_STORES.inc(self._writer.dropped)
         if self._destination and len(self._parts.tasks) < _MAX_TASKS:
             self._parts.tasks.spawn(self._send_on())
-        return Grant(cached_chunks=self._publish() if self._ticket else self._cached_chunks())
+        return pb.Grant(cached_chunks=self._publish() if self._ticket else self._cached_chunks())
 
     def close(self) -> None:
         self._writer.close()
@@ -132,12 +135,14 @@ class Store(_Transfer):
 
 
 class Retrieve(_Transfer):
-    def __init__(self, parts: Parts, registration: Registration, chunks: Chunks) -> None:
-        super().__init__(parts, registration, chunks)
+    def __init__(self, parts: Parts, registration: Registration, call: pb.Retrieve) -> None:
+        super().__init__(parts, registration, call.chunks)
         self._gpu = parts.tiers.gpu(registration.device)
+        search = self._search = Search(parts, self._digests, self._hashes)
+        _, elsewhere = _here_and_elsewhere(parts, call.holders[: MAX_HOLDERS + 1])
         # Chunks are right by their keys, so those that are here are copied while we wait for the ticket.
         self._publishing = parts.tasks.spawn(self._await_ticket()) if self._ticket and self._wants else None
-        searches = [self._join_ticket, self._search]
+        searches = self._join_ticket, partial(search.ask, elsewhere), search.ask_controller
         self._reader = Reader(
             parts.tiers, parts.loader, registration.session, self._wants, gpu=self._gpu, searches=searches
         )
@@ -147,7 +152,7 @@ class Retrieve(_Transfer):
             if self._ticket:
                 parts.tiers.used(space.keys(self._whole_hashes))
 
-    async def next(self) -> Grant:
+    async def next(self) -> pb.Grant:
         await self._reader.next()
         batch = self._reader.batch
         if self._gpu:
@@ -168,14 +173,15 @@ class Retrieve(_Transfer):
             self._let_go()
 
     def _let_go(self) -> None:
-        self._parts.finder.release(self)
+        self._search.close()
         if self._ticket and not self._hand_off.keep:
             end_hand_off(self._parts, self._hand_off, self._digests)
 
     async def _await_ticket(self) -> None:
         """A ticket does not say which of its nodes has this shard, so wait on them all until one does."""
-        parts, (here, elsewhere) = self._parts, _sources(self._parts, self._hand_off)
-        waits = [parts.finder.await_ticket(self._ticket, elsewhere, *self._query(self._wants))] if elsewhere else []
+        parts, (here, elsewhere) = self._parts, _here_and_elsewhere(self._parts, self._hand_off.sources)
+        keys = [want.key for want in self._wants]
+        waits = [self._search.await_ticket(self._ticket, elsewhere, keys)] if elsewhere else []
         waits += [parts.hand_offs.wait(self._ticket, self._digests)] if here else []
         for wait in asyncio.as_completed([parts.tasks.spawn(one) for one in waits]):
             await wait
@@ -183,27 +189,18 @@ class Retrieve(_Transfer):
                 break
         self._reader.fill()
 
-    async def _join_ticket(self, _: Sequence[Want]) -> None:
+    async def _join_ticket(self, _: Sequence[bytes]) -> None:
         if self._publishing:
             await asyncio.wait([self._publishing])
 
-    async def _search(self, wants: Sequence[Want]) -> None:
-        await self._parts.finder.search(*self._query(wants))
 
-    def _query(self, wants: Sequence[Want]) -> tuple[list[bytes], list[bytes], set[bytes], Hashable]:
-        absent = [want for want in wants if not self._parts.tiers.has(want.key)]
-        hashes, keys = self._hashes[absent[0].position :] if absent else [], {want.key for want in absent}
-        self._parts.sources.keep(self, keys)
-        return self._digests, hashes, keys, self
-
-
-def end_hand_off(parts: Parts, hand_off: HandOff, digests: list[bytes]) -> None:
-    ticket, (_, elsewhere) = check_ticket(hand_off.ticket), _sources(parts, hand_off)
+def end_hand_off(parts: Parts, hand_off: pb.HandOff, digests: list[bytes]) -> None:
+    ticket, (_, elsewhere) = check_ticket(hand_off.ticket), _here_and_elsewhere(parts, hand_off.sources)
     parts.hand_offs.end(ticket, digests)  # In any case: a ticket from a client that had no node names none.
     parts.finder.drop_ticket(ticket, elsewhere, digests)
 
 
-def _sources(parts: Parts, hand_off: HandOff) -> tuple[bool, set[str]]:
-    """Whether it was published on this node, and on which others."""
-    sources, own = set(hand_off.sources[:MAX_SHARDS]), {parts.address, ""}
-    return bool(sources & own), sources - own
+def _here_and_elsewhere(parts: Parts, addresses: Sequence[str]) -> tuple[bool, list[str]]:
+    """Whether this node is among them, and the others."""
+    named, own = dict.fromkeys(addresses[:MAX_SHARDS]), (parts.address, "")
+    return any(one in named for one in own), [one for one in named if one not in own]
