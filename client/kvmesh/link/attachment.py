@@ -2,23 +2,17 @@
 
 import itertools
 import logging
-import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-import grpc
-
 from kvmesh.link.companion import Companion
-from kvmesh_api.batches import take_batch
-from kvmesh_api.channels import socket_channel
+from kvmesh.link.wire import Wire
 from kvmesh_api.limits import PROTOCOL, TRANSFER_DEADLINE_S
 from kvmesh_api.v1 import cache_pb2 as pb
-from kvmesh_api.v1.cache_pb2_grpc import CacheServiceStub
 from kvmesh_ops.mapping import Mapping
 
 log = logging.getLogger("kvmesh")
@@ -52,17 +46,15 @@ class Attachment:
         self._ids = itertools.count(1)
         self._unanswered: dict[int, tuple[float, float, OnReply]] = {}  # When it was sent, and when it expires.
         self._owed_since: float | None = None
-        self._unsent: deque[pb.Call] = deque([pb.Call(ping=pb.Ping(protocol=PROTOCOL, token=self.hello.token))])
-        self._doorbell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._copies = 0
         self._copy_ended = threading.Condition()
+        self._wire = Wire(self._companion.session)
+        self._receiver = threading.Thread(target=self._receive, name="kvmesh-replies", daemon=True)
         with ExitStack() as undo:
             undo.callback(self._companion.close)
-            undo.callback(self._doorbell.put, None)
-            undo.callback(setattr, self, "broken", True)
-            self._channel = undo.enter_context(socket_channel(path))
-            self._stream = CacheServiceStub(self._channel).Session(self._outgoing())
-            threading.Thread(target=self._receive, name="kvmesh-replies", daemon=True).start()
+            undo.callback(self._wire.close)
+            self.send(pb.Call(ping=pb.Ping(protocol=PROTOCOL, token=self.hello.token)))
+            self._receiver.start()
             undo.pop_all()
 
     def new_id(self) -> int:
@@ -81,8 +73,7 @@ class Attachment:
 
     def send(self, call: pb.Call) -> None:
         if not self.broken:
-            self._unsent.append(call)
-            self._doorbell.put(None)
+            self._wire.send(call)
 
     def release(self, name: int) -> None:
         """End the lease or transfer that a call began."""
@@ -99,7 +90,7 @@ class Attachment:
         for number in overdue:
             self._answer(number, None)
         owed_since = self._owed_since
-        if (owed_since and now - owed_since >= PATIENCE_S) or len(self._unsent) > _MAX_UNSENT:
+        if (owed_since and now - owed_since >= PATIENCE_S) or len(self._wire.unsent) > _MAX_UNSENT:
             self.break_off()
 
     @contextmanager
@@ -122,8 +113,7 @@ class Attachment:
             if self.broken:
                 return
             self.broken = True
-        self._doorbell.put(None)
-        self._stream.cancel()
+        self._wire.hang_up()
         for number in self._unanswered.copy():
             self._answer(number, None)
         self._on_break()
@@ -137,34 +127,24 @@ class Attachment:
         with self._copy_ended:
             self._copy_ended.wait_for(lambda: not self._copies)
         self._companion.close()
-        self._channel.close()
+        self._receiver.join()
+        self._wire.close()
 
     def disown(self) -> None:
         self.broken = True
         self._companion.disown()
-
-    def _outgoing(self) -> Iterator[pb.Calls]:
-        while not self.broken:
-            if self._unsent:
-                yield pb.Calls(calls=take_batch(self._unsent))
-                with suppress(queue.Empty):
-                    for _ in range(self._doorbell.qsize()):
-                        self._doorbell.get_nowait()
-            else:
-                self._doorbell.get()
+        self._wire.disown()
 
     def _receive(self) -> None:
         try:
-            for replies in self._stream:
+            for reply in self._wire.replies():
                 self._owed_since = None
-                for reply in replies.replies:
-                    if reply.id:
-                        self._answer(reply.id, reply)
-                    else:
-                        self._on_news(self, reply)
-        except grpc.RpcError as error:
-            if not self.broken:
-                log.debug("the session with node %r ended: %s", self.hello.node, error.details())
+                if reply.id:
+                    self._answer(reply.id, reply)
+                elif reply.HasField("failure"):
+                    log.warning("node %r ended the session: %s", self.hello.node, reply.failure.message)
+                else:
+                    self._on_news(self, reply)
         finally:
             self.break_off()
 

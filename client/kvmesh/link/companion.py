@@ -1,4 +1,4 @@
-"""The companion socket: the node's arenas arrive over it, and its end tells the node that our copies have ended."""
+"""The companion socket: the arenas and the session arrive over it, and its end says that our copies have ended."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ from kvmesh_api.v1.cache_pb2 import Hello
 from kvmesh_ops.mapping import Mapping
 
 _MAX_HELLO_BYTES = 1 << 16
-_MAX_ARENAS = 65
+_MAX_FDS = 66
 
 
 class Companion:
@@ -29,7 +29,7 @@ class Companion:
                 self._socket.settimeout(timeout_s)
                 self._socket.connect(str(companion_of(path)))
                 check_owner(path)
-                self.hello = self._receive(path)
+                self.hello, self.session = self._receive(path)
             except PermissionError:
                 raise Unavailable(f"this user may not open {str(path)!r}; see the node's --socket-group") from None
             except (OSError, ValueError, DecodeError) as error:
@@ -51,19 +51,20 @@ class Companion:
         """In a forked child: let go of the parent's connection without a word."""
         self._socket.close()
 
-    def _receive(self, path: Path) -> Hello:
-        message, fds, _, _ = socket.recv_fds(self._socket, _MAX_HELLO_BYTES, _MAX_ARENAS)
+    def _receive(self, path: Path) -> tuple[Hello, socket.socket]:
+        message, fds, _, _ = socket.recv_fds(self._socket, _MAX_HELLO_BYTES, _MAX_FDS)
         try:
             if not message:
                 raise ConnectionError("it has too many clients, or is stopping")
             hello = Hello.FromString(message)
             check_protocol(f"the node at {str(path)!r}", hello.oldest_protocol, hello.newest_protocol)
-            if len(fds) != len(hello.arenas):
+            if len(fds) != len(hello.arenas) + 1:
                 raise OSError("its arenas did not arrive; is this process out of file descriptors?")
+            for fd in fds:
+                os.set_inheritable(fd, False)
             for arena in hello.arenas:
-                os.set_inheritable(fds[0], False)
                 self.mappings.append(Mapping(fds.pop(0), arena.size_bytes, arena.segment_bytes, arena.device))
-            return hello
+            return hello, socket.socket(fileno=fds.pop())
         finally:
             for fd in fds:
                 os.close(fd)

@@ -22,7 +22,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Hello(_message.Message):
-    """What the node sends on the companion socket, with one file descriptor for each arena."""
+    """What the node sends on the companion socket, with a file descriptor for each arena, and last the session's socket."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -213,7 +213,9 @@ class Reply(_message.Message):
     id: _builtins.int
     """The call's id. 0 for what the node sends unasked."""
     @_builtins.property
-    def failure(self) -> Global___Failure: ...
+    def failure(self) -> Global___Failure:
+        """With id 0, why the session ends."""
+
     @_builtins.property
     def hit(self) -> Global___Hit: ...
     @_builtins.property

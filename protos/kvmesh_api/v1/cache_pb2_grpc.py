@@ -45,7 +45,8 @@ class CacheServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Session(self, request_iterator, context):
-        """The first call is a Ping with the token from the companion socket's Hello.
+        """The first call is a Ping with the token from the companion socket's Hello. The socket that comes with the Hello
+        carries the same session faster: each message follows its length, a little-endian uint32.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -32,13 +32,17 @@ class CacheServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> CacheServiceAsyncStub: ...
     Session: _grpc.StreamStreamMultiCallable[_cache_pb2.Calls, _cache_pb2.Replies]
-    """The first call is a Ping with the token from the companion socket's Hello."""
+    """The first call is a Ping with the token from the companion socket's Hello. The socket that comes with the Hello
+    carries the same session faster: each message follows its length, a little-endian uint32.
+    """
 
 @_typing.type_check_only
 class CacheServiceAsyncStub(CacheServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Session: _aio.StreamStreamMultiCallable[_cache_pb2.Calls, _cache_pb2.Replies]  # type: ignore[assignment]
-    """The first call is a Ping with the token from the companion socket's Hello."""
+    """The first call is a Ping with the token from the companion socket's Hello. The socket that comes with the Hello
+    carries the same session faster: each message follows its length, a little-endian uint32.
+    """
 
 class CacheServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -47,6 +51,8 @@ class CacheServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_cache_pb2.Calls],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cache_pb2.Replies], _abc.AsyncIterator[_cache_pb2.Replies]]:
-        """The first call is a Ping with the token from the companion socket's Hello."""
+        """The first call is a Ping with the token from the companion socket's Hello. The socket that comes with the Hello
+        carries the same session faster: each message follows its length, a little-endian uint32.
+        """
 
 def add_CacheServiceServicer_to_server(servicer: CacheServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

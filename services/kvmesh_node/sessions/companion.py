@@ -17,8 +17,8 @@ class Companion:
         self._process: int | None = None
         self._said_goodbye = False
 
-    def greet(self, hello: Hello, arena_fds: Sequence[int]) -> None:
-        socket.send_fds(self._connection, [hello.SerializeToString()], arena_fds)
+    def greet(self, hello: Hello, fds: Sequence[int]) -> None:
+        socket.send_fds(self._connection, [hello.SerializeToString()], fds)
 
     def ask_to_leave(self) -> None:
         """The client closes its side once its copies have finished."""

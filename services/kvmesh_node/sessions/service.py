@@ -6,6 +6,7 @@ import secrets
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -19,10 +20,11 @@ from kvmesh_api.v1 import cache_pb2 as pb
 from kvmesh_node.parts import Parts
 from kvmesh_node.sessions.companion import Companion
 from kvmesh_node.sessions.session import Session as ClientSession
+from kvmesh_node.sessions.wire import Wire, serve_wire
 
 log = logging.getLogger(__name__)
 
-_Stream: TypeAlias = "grpc.aio.ServicerContext[pb.Calls, pb.Replies]"
+_Stream: TypeAlias = "grpc.aio.ServicerContext[pb.Calls, pb.Replies] | Wire"
 
 _MAX_CLIENTS = 1024
 _MAX_UNREAD_REPLIES = 1 << 14
@@ -72,7 +74,7 @@ class CacheService:
         client = self._clients.get(first.calls[0].ping.token)
         if not client or client.stream:
             raise InvalidRequest("the token is not that of a new companion connection; connect to that socket first")
-        client.stream = asyncio.create_task(self._converse(client.session, stream, first))
+        client.stream = asyncio.create_task(_converse(client.session, stream, first))
         try:
             await asyncio.wait([client.stream])
             if not client.stream.cancelled():
@@ -81,21 +83,6 @@ class CacheService:
             client.stream.cancel()
             client.session.stop()
             client.companion.ask_to_leave()
-
-    async def _converse(self, session: ClientSession, stream: _Stream, calls: object) -> None:
-        session.notify()
-        sender = asyncio.create_task(_send_replies(session, stream))
-        try:
-            while isinstance(calls, pb.Calls):
-                if len(calls.calls) > MAX_CALLS or len(session.outbox) > _MAX_UNREAD_REPLIES:
-                    raise InvalidRequest(f"send at most {MAX_CALLS} calls in a message, and read the replies")
-                for count, call in enumerate(calls.calls, 1):
-                    session.handle(call)
-                    if not count % _CALLS_IN_A_TURN:
-                        await asyncio.sleep(0)  # A busy client must not starve the others.
-                calls = await stream.read()
-        finally:
-            sender.cancel()
 
     def _watch_listener(self) -> None:
         if self._listener.fileno() >= 0:
@@ -121,9 +108,15 @@ class CacheService:
         self._parts.tasks.spawn(self._accompany(token, client))
 
     async def _accompany(self, token: bytes, client: _Client) -> None:
+        serving = None
         try:
-            with suppress(ConnectionError):
-                self._greet(token, client.companion)
+            try:
+                ours, theirs = socket.socketpair()
+                serving = self._parts.tasks.spawn(serve_wire(ours, partial(self.Session, None)))
+                with theirs:
+                    self._greet(token, client.companion, theirs)
+            except OSError:  # It has gone, or we are out of descriptors.
+                return
             await client.companion.closed()
             if client.stream:
                 client.stream.cancel()
@@ -132,10 +125,12 @@ class CacheService:
                 await client.companion.copies_ended()
             client.session.release_holds()
         finally:
+            if serving:
+                serving.cancel()
             del self._clients[token]
             client.companion.close()
 
-    def _greet(self, token: bytes, companion: Companion) -> None:
+    def _greet(self, token: bytes, companion: Companion, wire: socket.socket) -> None:
         parts, tiers = self._parts, self._parts.tiers
         hello = pb.Hello(
             oldest_protocol=OLDEST_PROTOCOL,
@@ -149,12 +144,28 @@ class CacheService:
             hello.arenas.add(
                 size_bytes=gpu.arena.size_bytes, segment_bytes=gpu.tier.segment_bytes, device=gpu.arena.device
             )
-        companion.greet(hello, [tiers.arena.fd, *(gpu.arena.fd for gpu in tiers.gpus)])
+        companion.greet(hello, [tiers.arena.fd, *(gpu.arena.fd for gpu in tiers.gpus), wire.fileno()])
+
+
+async def _converse(session: ClientSession, stream: _Stream, calls: object) -> None:
+    session.notify()
+    sender, steps = asyncio.create_task(_send_replies(session, stream)), 0
+    try:
+        while isinstance(calls, pb.Calls):
+            if len(calls.calls) > MAX_CALLS or len(session.outbox) > _MAX_UNREAD_REPLIES:
+                raise InvalidRequest(f"send at most {MAX_CALLS} calls in a message, and read the replies")
+            for call in calls.calls or [pb.Call()]:
+                session.handle(call)
+                if not (steps := (steps + 1) % _CALLS_IN_A_TURN):
+                    await asyncio.sleep(0)  # A busy client must not starve the others.
+            calls = await stream.read()
+    finally:
+        sender.cancel()
 
 
 async def _send_replies(session: ClientSession, stream: _Stream) -> None:
     """Replies that pile up during a write go out together in the next."""
-    with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # The reading side sees the stream's end too.
+    with suppress(grpc.aio.BaseError, asyncio.InvalidStateError, ConnectionError):  # The reading side sees it too.
         while await session.has_mail.wait():
             session.has_mail.clear()
             while session.outbox:
