@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Make a virtual environment in which the official vLLM release runs on an AVX-512 CPU.
 
-    scripts/vllm_cpu_env.py        # about five minutes and 3.3 GB; a second run returns at once
+    scripts/vllm_cpu_env.py        # a few minutes and 3.3 GB; a second run returns at once
 
 The PyPI wheel has no CPU kernels, and the upstream CPU build downloads oneDNN from GitHub. So this installs the wheel
 unchanged and compiles just the attention, Mamba and sampling kernels from the release's source package. Head sizes 64
@@ -39,6 +39,7 @@ def variables() -> dict[str, str]:
     return {
         "PYTHONPATH": os.pathsep.join(str(CHECKOUT / name) for name in ("client", "cuda_ops", "protos")),
         "PYTHONDONTWRITEBYTECODE": "",
+        "VLLM_CACHE_ROOT": str(FOLDER / "cache"),
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": "1",
@@ -55,7 +56,7 @@ def run(*command: object) -> None:
 
 
 def install_packages() -> None:
-    pip = (sys.executable, "-m", "pip", "install", "--quiet")
+    pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-warn-conflicts")
     run(*pip, "--no-deps", VLLM)
     # The wheel lists its platform-neutral needs first, then torch and the CUDA stack.
     needs = metadata.requires("vllm") or []

@@ -20,6 +20,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.models import registry
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_planning, kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -35,8 +36,11 @@ from vllm.v1.worker.worker_base import WorkerBase
 import kvmesh
 from support import vllm_models
 from support.vllm_forward import Forward, Pages
-from support.vllm_processes import transfer_config
+from support.vllm_processes import ENVIRONMENT, transfer_config
 from support.waiting import until
+
+# vLLM inspects a model in a subprocess, by default of this Python, which does not have vLLM on its path.
+registry._SUBPROCESS_COMMAND[0] = str(ENVIRONMENT.PYTHON)
 
 _request_ids = itertools.count()
 
