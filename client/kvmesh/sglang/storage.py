@@ -13,6 +13,8 @@ from kvmesh.sglang.pools import HostPool
 
 logger = logging.getLogger(__name__)
 
+_ANSWER_S = 1.0
+
 
 class KVMeshStorage(HiCacheStorage):  # type: ignore[misc]
     """The extra config may give `socket`, `weights` and `variant`."""
@@ -40,7 +42,7 @@ class KVMeshStorage(HiCacheStorage):  # type: ignore[misc]
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self.mem_pool_host = self.registered_pools[PoolName.KV] = mem_pool_host
         self._pool(PoolName.KV)
-        if not self._client.wait_attached(1.0):
+        if not self._client.wait_attached(_ANSWER_S):
             logger.warning("kvmesh: no node answers yet; pages will be cached once one does")
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
@@ -86,6 +88,9 @@ class KVMeshStorage(HiCacheStorage):  # type: ignore[misc]
     def clear(self) -> None:
         """Empty this machine's node of the model. Other nodes keep their pages."""
         try:
+            # A clear may rightly take long, so first see that the node is not frozen.
+            with kvmesh.Admin(self._socket, timeout=_ANSWER_S) as admin:
+                admin.status()
             with kvmesh.Admin(self._socket) as admin:
                 admin.clear(model=self._model)
         except kvmesh.Unavailable as error:

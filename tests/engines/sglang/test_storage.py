@@ -325,6 +325,14 @@ def test_a_dead_node_is_a_miss_and_a_new_one_is_found(backend, cluster):
     until(lambda: all(store(storage)))
 
 
+def test_clearing_does_not_wait_for_a_frozen_node(backend, cluster, caplog):
+    storage = backend(mha(), node=(node := cluster.node(host_memory="64MiB")))
+    node.freeze()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(storage.clear).result(20)
+    assert "nothing was cleared" in caplog.text
+
+
 def test_sglangs_own_controller_backs_up_and_prefetches(nodes, tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", world_size=1, rank=0)
     device_pool = MHATokenToKVPool(TOKENS, PAGE, torch.bfloat16, 2, 8, 3, "cpu", False)
