@@ -1,7 +1,7 @@
 """What the scheduler and its workers tell each other, inside vLLM's own messages."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -50,6 +50,11 @@ class Naming:
     variant: str
     layout: str
     epoch: str
+
+    def arguments(self, block_tokens: int, chunk_tokens: int) -> dict[str, Any]:
+        """What the scheduler's `open` and each worker's `register` must agree on."""
+        names = {"model": self.model, "weights": self.weights, "variant": self.variant, "layout": self.layout}
+        return names | {"block_tokens": block_tokens, "chunk_tokens": chunk_tokens}
 
 
 @dataclass

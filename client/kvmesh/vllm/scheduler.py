@@ -227,13 +227,8 @@ class SchedulerSide:
 
     def _open(self, naming: Naming, engine: kvmesh.Engine) -> kvmesh.CacheView:
         return self.client.open(
-            model=naming.model,
-            weights=naming.weights,
-            variant=naming.variant,
-            layout=naming.layout,
+            **naming.arguments(self._paging.block_tokens, self._paging.chunk_tokens),
             world=self._shards,
-            block_tokens=self._paging.block_tokens,
-            chunk_tokens=self._paging.chunk_tokens,
             groups=[group.with_layers() for group in self._paging.groups],
             engine=engine,
         )

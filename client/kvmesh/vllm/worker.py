@@ -161,13 +161,8 @@ class WorkerSide:
     def _cache_for(self, naming: Naming) -> kvmesh.Cache:
         return self.client.register(
             self._tensors,
-            model=naming.model,
-            weights=naming.weights,
-            variant=naming.variant,
-            layout=naming.layout,
+            **naming.arguments(self._paging.block_tokens, self._paging.chunk_tokens),
             shard=self._shard,
-            block_tokens=self._paging.block_tokens,
-            chunk_tokens=self._paging.chunk_tokens,
             groups=self._groups,
             token_axis=None,  # a tensor's shape need not say how a kernel packs a block
             engine=self._settings.engine_id,
