@@ -1,6 +1,7 @@
 """Real vLLM, in the environment that scripts/vllm_cpu_env.py builds. A LocalCluster starts and stops the processes."""
 
 import json
+import os
 import re
 import runpy
 import shlex
@@ -106,14 +107,23 @@ class Site:
 
 
 class VllmOffline(_Engine):
-    """`vllm.LLM` in a process of its own, which starts much sooner than a server. See vllm_offline.py for its calls."""
+    """`vllm.LLM` in a process of its own, which starts much sooner than a server. See vllm_offline.py for its calls.
+
+    Given a list of sockets, each rank attaches to its own, and the scheduler to the first.
+    """
 
     def __init__(self, cluster, socket, model, **arguments):
         self._address = f"\0kvmesh-test-{cluster.free_address()}"
         self._connection = None
         arguments |= {"model": str(model), "kv_transfer_config": transfer_config()}
         command = [ENVIRONMENT.PYTHON, "-P", Path(__file__).with_name("vllm_offline.py")]
-        env = {"KVMESH_SOCKET": str(socket), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        sockets = list(map(str, socket if isinstance(socket, list) else [socket]))
+        env = {"KVMESH_SOCKET": sockets[0], "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        if len(sockets) > 1:
+            connector = {"kv_connector": "RanksApart", "kv_connector_module_path": "support.vllm_ranks_apart"}
+            arguments["kv_transfer_config"] |= connector
+            env["SOCKETS_BY_RANK"] = os.pathsep.join(sockets)
+            env["PYTHONPATH"] = os.pathsep.join([ENVIRONMENT.variables()["PYTHONPATH"], str(CHECKOUT / "tests")])
         super().__init__(cluster, [*command, self._address[1:], json.dumps(arguments)], "ready for calls", env)
 
     def call(self, name, *args, **kwargs):

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from support import vllm_models
+from support.nodes import metric
 from support.vllm_processes import VllmOffline
 
 pytestmark = pytest.mark.timeout(1200)
@@ -38,17 +39,19 @@ def test_a_fresh_process_beside_another_node_reuses_a_prefix_and_takes_a_hand_of
     cluster, tmp_path, model, arguments, expected
 ):
     controller, folder = cluster.controller(), model(tmp_path / "model")
-    nodes = [cluster.node(controllers=[controller]) for _ in range(2)]
-    first, second = (VllmOffline(cluster, node.socket, folder, **arguments) for node in nodes)
+    ranks = range(arguments.get("tensor_parallel_size", 1))
+    nodes = [[cluster.node(controllers=[controller]) for _ in ranks] for _ in range(2)]  # One for each rank.
+    first, second = (VllmOffline(cluster, [node.socket for node in own], folder, **arguments) for own in nodes)
 
     cold = first.call("generate", prompt(600, 1))
     first.call("generate", prompt(20, 2))
     warm = second.call("generate", prompt(600, 1))
     assert (cold.cached_tokens, warm.cached_tokens) == (0, expected)
     assert_same(warm, cold)
+    assert all(metric(node, "kvmesh_moved_bytes_total", path="retrieve") for node in nodes[1])
 
     cold = first.call("generate", prompt(300, 3))
-    params = {"do_remote_decode": True, "kvmesh_destination": nodes[1].address}
+    params = {"do_remote_decode": True, "kvmesh_destination": nodes[1][0].address}
     response = first.call("generate", prompt(300, 3), 1, params)
     decoded = second.call("generate", prompt(300, 3), params=response.params)
     assert decoded.cached_tokens == 299
