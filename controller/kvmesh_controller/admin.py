@@ -12,8 +12,9 @@ from kvmesh_api.limits import MAX_MESSAGE_BYTES
 from kvmesh_api.v1 import admin_pb2 as pb
 from kvmesh_api.v1.admin_pb2_grpc import AdminServiceServicer
 from kvmesh_controller.cluster import Node
+from kvmesh_controller.layouts import with_layouts
 from kvmesh_controller.node_calls import MAX_DEADLINE_S, NodeCalls, Reply
-from kvmesh_controller.prefetch_jobs import Part, job_id_of, parts_of, prefetch_calls, unknown_job
+from kvmesh_controller.prefetch_jobs import Part, job_id_of, parts_of, unknown_job
 from kvmesh_controller.store.contract import Store, cluster_of
 
 _QUICK_DEADLINE_S = 5.0
@@ -49,7 +50,8 @@ class ClusterAdmin(AdminServiceServicer):
         return _changed(await self._ask("Delete", self._everyone("delete", request.all_nodes), request, context))
 
     async def Pin(self, request: pb.PinRequest, context: Any) -> pb.ChangeResponse:
-        return _changed(await self._ask("Pin", self._named(request.nodes), request, context))
+        calls = with_layouts(cluster_of(self._store), self._named(request.nodes), request)
+        return _changed(await self._calls.fan_out("Pin", calls, MAX_DEADLINE_S, context.time_remaining()))
 
     async def Unpin(self, request: pb.PinRequest, context: Any) -> pb.ChangeResponse:
         return _changed(await self._ask("Unpin", self._named(request.nodes), request, context))
@@ -57,7 +59,7 @@ class ClusterAdmin(AdminServiceServicer):
     async def Prefetch(self, request: pb.PrefetchRequest, context: Any) -> pb.PrefetchResponse:
         if not (nodes := self._named(request.nodes)):
             raise Unavailable("the cluster has no nodes to prefetch to")
-        calls = prefetch_calls(cluster_of(self._store), nodes, request)
+        calls = with_layouts(cluster_of(self._store), nodes, request, request.world_size)
         replies = await self._calls.fan_out("Prefetch", calls, _QUICK_DEADLINE_S, context.time_remaining())
         if all(reply.error for reply in replies) and (error := replies[0].error):
             raise error
@@ -138,12 +140,10 @@ def _changed(replies: list[Reply]) -> pb.ChangeResponse:
 
 
 def _results(replies: list[Reply], count: str) -> list[pb.NodeResult]:
-    """One for each node, however many calls it had."""
-    results = {reply.node.name: pb.NodeResult(node=reply.node.name) for reply in replies}
-    for reply in replies:
-        result = results[reply.node.name]
-        if reply.response:
-            result.chunks += getattr(reply.response, count)
-        errors = [one.error for one in reply.response.nodes] if reply.response else [reply.error_text]
-        result.error = next(filter(None, [result.error, *errors]), "")
-    return [results[name] for name in sorted(results)]
+    def result(reply: Reply) -> pb.NodeResult:
+        if not reply.response:
+            return pb.NodeResult(node=reply.node.name, error=reply.error_text)
+        error = next(filter(None, (one.error for one in reply.response.nodes)), "")
+        return pb.NodeResult(node=reply.node.name, chunks=getattr(reply.response, count), error=error)
+
+    return list(map(result, replies))

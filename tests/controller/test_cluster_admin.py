@@ -63,6 +63,23 @@ def test_a_prefetch_warms_a_node_that_has_never_seen_the_model(rig):
     until(lambda: rig.admin.status().controller.placements == 0)
 
 
+@pytest.mark.parametrize("call", ["prefetch", "pin"])
+@pytest.mark.parametrize("earlier_weights", [[], ["earlier"]], ids=["new", "outdated"])
+def test_a_node_with_no_engine_gets_the_layout_that_is_in_use(rig, call, earlier_weights):
+    for weights in earlier_weights:
+        with Pages().register(rig.clients[1], model=rig.model, weights=weights):
+            until(lambda: len(rig.admin.route(rig.model).engines) == 2)
+        until(lambda: len(rig.admin.route(rig.model).engines) == 1)
+    assert chunks_by_node(getattr(rig.admin, call)(rig.model, rig.tokens, nodes=["b"])) == {"b": 4}
+    until(lambda: holders(rig) == {"a", "b"})
+
+
+def test_a_node_with_an_engine_gets_only_that_engines_layout(rig):
+    with Pages().register(rig.clients[1], model=rig.model, weights="other"):
+        until(lambda: len(rig.admin.route(rig.model).engines) == 2)
+        assert chunks_by_node(rig.admin.pin(rig.model, rig.tokens)) == {"a": 4, "b": 0}
+
+
 def test_a_job_can_be_read_at_a_replica_that_did_not_start_it(rig):
     with Members() as members:
         silent = members.add("c,@", [rig.controller], address="")

@@ -372,6 +372,7 @@ class PinRequest(_message.Message):
     ADAPTER_FIELD_NUMBER: _builtins.int
     TTL_SECONDS_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
+    LAYOUTS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     salt: _builtins.str
     adapter: _builtins.str
@@ -383,6 +384,10 @@ class PinRequest(_message.Message):
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Through a controller: only these nodes, by name."""
 
+    @_builtins.property
+    def layouts(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.Model]:
+        """In place of the layouts that the node knows under the model's name. A controller fills this in."""
+
     def __init__(
         self,
         *,
@@ -392,10 +397,11 @@ class PinRequest(_message.Message):
         adapter: _builtins.str = ...,
         ttl_seconds: _builtins.float = ...,
         nodes: _abc.Iterable[_builtins.str] | None = ...,
+        layouts: _abc.Iterable[_model_pb2.Model] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "model", b"model", "nodes", b"nodes", "salt", b"salt", "tokens", b"tokens", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "layouts", b"layouts", "model", b"model", "nodes", b"nodes", "salt", b"salt", "tokens", b"tokens", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -463,6 +469,7 @@ class PrefetchRequest(_message.Message):
     TARGET_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     HASHED_FIELD_NUMBER: _builtins.int
+    LAYOUTS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     salt: _builtins.str
     adapter: _builtins.str
@@ -482,6 +489,10 @@ class PrefetchRequest(_message.Message):
     def hashed(self) -> Global___HashedPrefix:
         """In place of the first five fields, for a caller that has hashed the tokens."""
 
+    @_builtins.property
+    def layouts(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.Model]:
+        """In place of the layouts that the node knows under the model's name. A controller fills this in."""
+
     def __init__(
         self,
         *,
@@ -494,10 +505,11 @@ class PrefetchRequest(_message.Message):
         target: _model_pb2.Tier.ValueType = ...,
         nodes: _abc.Iterable[_builtins.str] | None = ...,
         hashed: Global___HashedPrefix | None = ...,
+        layouts: _abc.Iterable[_model_pb2.Model] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hashed", b"hashed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "hashed", b"hashed", "model", b"model", "nodes", b"nodes", "salt", b"salt", "source", b"source", "target", b"target", "tokens", b"tokens", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "hashed", b"hashed", "layouts", b"layouts", "model", b"model", "nodes", b"nodes", "salt", b"salt", "source", b"source", "target", b"target", "tokens", b"tokens", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

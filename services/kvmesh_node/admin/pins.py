@@ -54,5 +54,4 @@ async def _pin_namespace(parts: Parts, wants: list[Want], ttl_s: float) -> int:
 
 
 def _targets(parts: Parts, request: PinRequest) -> list[Target]:
-    found = targets(parts, request.model, request.tokens, request.salt, request.adapter)
-    return [target for target in found if target.hashes]
+    return [target for target in targets(parts, request) if target.hashes]

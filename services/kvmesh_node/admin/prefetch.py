@@ -41,9 +41,7 @@ class Prefetches:
         if request.HasField("hashed"):
             found = [hashed_target(request.hashed)]
         else:
-            found = targets(
-                self._parts, request.model, request.tokens, request.salt, request.adapter, request.world_size
-            )
+            found = targets(self._parts, request, request.world_size)
         if not (chunks := max(len(target.hashes) for target in found)):
             return None
         if len(self._running) >= _MAX_RUNNING:

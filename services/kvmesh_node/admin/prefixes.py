@@ -1,16 +1,19 @@
 """Turns the prefix that an operator names into the chunks of every shard and layer group."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+from kvmesh_api.errors import InvalidRequest
 from kvmesh_api.hashes import as_tokens, hash_tokens
 from kvmesh_api.keys import check_model
-from kvmesh_api.v1.admin_pb2 import HashedPrefix
+from kvmesh_api.v1.admin_pb2 import HashedPrefix, PinRequest, PrefetchRequest
 from kvmesh_node.catalog import Want, check_tenant, keys_in
 from kvmesh_node.parts import Parts
 from kvmesh_node.paths.lookups import Shape
 from kvmesh_node.peers.search import Search
+
+_MAX_LAYOUTS = 64
 
 
 class Target(NamedTuple):
@@ -40,10 +43,16 @@ def hashed_target(prefix: HashedPrefix) -> Target:
     return Target(shape, shape.split(prefix.hashes), check_tenant(prefix.tenant))
 
 
-def targets(parts: Parts, model: str, tokens: Sequence[int], salt: str, adapter: str, world: int = 0) -> list[Target]:
-    """One for each layout that is known under the model's name."""
-    ids, found = as_tokens(tokens), []
-    for layout in parts.tiers.catalog.layouts(model, world):
-        prefix = hash_tokens(ids, layout.chunk_tokens, salt=salt, adapter=adapter)
+def targets(parts: Parts, request: PinRequest | PrefetchRequest, world: int = 0) -> list[Target]:
+    """One for each layout that the request names, or else that is known under the model's name."""
+    if len(request.layouts) > _MAX_LAYOUTS:
+        raise InvalidRequest(
+            f"the request stands for {len(request.layouts)} layouts of the model, and the limit is {_MAX_LAYOUTS}; "
+            "start an engine with the one that is meant"
+        )
+    ids, found = as_tokens(request.tokens), []
+    for layout in request.layouts or parts.tiers.catalog.layouts(request.model, world):
+        check_model(layout)
+        prefix = hash_tokens(ids, layout.chunk_tokens, salt=request.salt, adapter=request.adapter)
         found.append(hashed_target(HashedPrefix(model=layout, hashes=prefix.hashes, tenant=prefix.tenant)))
     return found
