@@ -8,6 +8,7 @@ destroyed when the healthy transfers that use it have ended.
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Iterator
 
 from kvmesh_api.errors import Unavailable
@@ -15,6 +16,7 @@ from kvmesh_node.transfer import metrics
 from kvmesh_node.transfer.agent import Agent
 from kvmesh_node.transfer.fabric import configure_ucx
 from kvmesh_node.transfer.limits import STALL_S
+from kvmesh_node.waiting import Signal
 from kvmesh_serving.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -65,6 +67,7 @@ class Ucx:
     def __init__(self, devices: list[str]) -> None:
         self._devices = devices
         self._segments: list[tuple[int, int]] = []
+        self._segment_added = Signal()
         self._current: Generation | None = None
         self._lives = Tasks()
 
@@ -83,14 +86,18 @@ class Ucx:
         self._segments.append((address, length))
         if self._current:
             self._current.register(address, length)
+        self._segment_added.notify()
 
     async def ready(self) -> tuple[Generation, bytes] | None:
         """The current agent and its metadata, if it has registered every segment or soon does."""
+        deadline = time.monotonic() + _READY_WAIT_S
+        if self._current and not self._segments:  # The node has only just started.
+            await self._segment_added.wait(deadline)
         generation = self._current
         if generation is None or (metadata := generation.metadata) is None:
             return None
         if not metadata.done():
-            await asyncio.wait([metadata], timeout=_READY_WAIT_S)
+            await asyncio.wait([metadata], timeout=deadline - time.monotonic())
         if not metadata.done() or metadata.exception() or generation is not self._current:
             return None
         return generation, metadata.result()

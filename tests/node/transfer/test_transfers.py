@@ -1,6 +1,8 @@
 import shutil
 import socket
 import ssl
+import subprocess
+import sys
 
 import grpc
 import psutil
@@ -47,6 +49,22 @@ def test_a_link_names_its_transport(holder, receiver, transport):
     with receiver.node.admin() as admin:
         (link,) = admin.link([holder.node.address]).peers
     assert (link.error, link.transport) == ("", transport)
+
+
+def test_a_transfer_that_comes_before_the_first_segment_waits_for_ucx():
+    code = """
+import asyncio
+from kvmesh_node.transfer import ucx
+from kvmesh_ops.arena import Arena
+async def main():
+    ucx._READY_WAIT_S, agents, arena = 60, ucx.Ucx(["lo"]), Arena.create(1 << 20)
+    await agents.start()
+    asyncio.get_running_loop().call_soon(agents.add_segment, arena.address, arena.size_bytes)
+    print(bool(await agents.ready()))
+    await agents.close()
+asyncio.run(main())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split()[-1] == "True"
 
 
 def test_a_node_with_ucx_listens_only_on_loopback_and_loads_no_torch(holder):
