@@ -4,7 +4,7 @@ import pytest
 
 import kvmesh
 from kvmesh_cli.local import LocalCluster, Process
-from support.nodes import status
+from support.nodes import status, ucx_started
 from support.waiting import until
 
 
@@ -21,6 +21,7 @@ def trio(tmp_path_factory):
     with LocalCluster(directory) as cluster:
         controllers, disk = [cluster.controller()], ["--disk", directory / "disk", "--disk-size", "256MiB"]
         nodes = [cluster.node(*flags, controllers=controllers, host_memory="16MiB") for flags in ([], [], disk)]
+        ucx_started(*nodes)
         yield controllers[0], nodes
 
 

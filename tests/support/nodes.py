@@ -34,3 +34,11 @@ def at_rest(*nodes, timeout_s=20):
         assert (host.writing_bytes, host.doomed_bytes, host.quarantined_bytes) == (0, 0, 0)
         assert host.free_bytes + host.cached_bytes == host.capacity_bytes
         assert "Traceback" not in node.output()
+
+
+def ucx_started(node, *others):
+    """Wait until these nodes can use UCX. On a busy machine their first transfers would go by TCP."""
+    addresses = [other.address for other in others]
+    with node.admin() as admin:
+        until(lambda: {peer.transport for peer in admin.link(addresses).peers} == {"ucx"}, 60)
+        admin.unlink(addresses)

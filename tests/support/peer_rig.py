@@ -42,7 +42,10 @@ class Side:
         self.pages = np.zeros((CHUNKS, BLOCK_BYTES // 8), np.int64)
         self.client = kvmesh.connect(node.socket, timeout=30)
         self.cache = self.client.register([self.pages], model="m", weights="w", block_tokens=256, token_axis=None)
-        self.peer = peer_pb2_grpc.PeerServiceStub(network_channel(node.address, tls, "node"))
+        # Where it can, the test's channel has no keepalive, which would end its calls to a node that it has frozen.
+        options = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 1000)]
+        channel = network_channel(node.address, tls, "node") if tls else grpc.insecure_channel(node.address, options)
+        self.peer = peer_pb2_grpc.PeerServiceStub(channel)
         digests = namespace_digests(until(lambda: self.status().models)[0].model)
         request = peer_pb2.LeaseRequest(protocol=PROTOCOL, namespaces=digests)
         self.namespace = self.peer.Lease(request).stock[0].namespace

@@ -1,6 +1,7 @@
 import pytest
 
 from kvmesh_cli.local import LocalCluster
+from support.nodes import ucx_started
 from support.peer_rig import Side
 
 
@@ -12,6 +13,7 @@ def sides():
         nodes = [cluster.node("--transport", one, listen=True, host_memory="128MiB", wait=False) for one in transports]
         for node in nodes:
             node.wait_ready()
+        ucx_started(*nodes[:2])
         sides = [Side(node) for node in nodes]
         yield sides
         for side in sides:
