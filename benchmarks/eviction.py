@@ -54,7 +54,7 @@ def bookkeeping() -> list[Figure]:
         figures.append(Figure(name, each_us, "us", lower_is_better=True))
 
     def lease(keys: list[bytes]) -> None:
-        leases.grant(keys[0], "owner", cached(tier, keys), 60)
+        leases.grant(keys[0], cached(tier, keys), 60)
 
     def churn(keys: list[bytes]) -> None:
         store(tier, keys)

@@ -4,7 +4,7 @@ import pytest
 
 import kvmesh
 from kvmesh_cli.local import LocalCluster, Process
-from support.nodes import status, ucx_started
+from support.nodes import at_rest, status, ucx_started
 from support.waiting import until
 
 
@@ -33,6 +33,7 @@ def sides(trio):
     made = [Side(node, kvmesh.connect(node.socket, timeout=20), node.admin()) for node in trio[1]]
     for side in made:
         side.admin.clear()
+    at_rest(*trio[1])  # A lease that an earlier test left to expire is not this one's.
     yield made
     for side in made:
         side.client.close()

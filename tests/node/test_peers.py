@@ -44,6 +44,16 @@ def test_a_prompt_stored_beside_one_node_loads_beside_another_over_ucx(trio, sid
     at_rest(a.node, b.node, timeout_s=4)
 
 
+def test_a_client_that_leaves_with_a_hit_frees_the_holders_lease_too(trio, sides):
+    (a, b, _), pages, tokens = sides, Pages(), prompt(512)
+    pages.store(stored := pages.register(a.client), tokens)
+    placed(trio[0], tokens)
+    assert b.client.open(stored.spec).lookup(tokens).tokens == 512
+    assert status(a.node).leases
+    b.client.close()
+    at_rest(a.node, b.node, timeout_s=4)  # sooner than it would expire
+
+
 def test_ranks_beside_different_nodes_share_a_hit_and_fetch_only_their_own_shard(trio, sides):
     (a, b, c), ranks, tokens = sides, [Pages(seed=rank) for rank in range(2)], prompt(1024)
     for rank, pages in enumerate(ranks):

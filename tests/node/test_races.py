@@ -77,7 +77,7 @@ async def test_a_lookup_does_not_promise_what_went_while_it_asked_peers(tmp_path
         parts.finder.locate = locate
         lookup = Lookup(parts.tiers, Shape(MODEL), PREFIX.hashes, PREFIX.tenant)
         await parts.lookups.add_peers(lookup, "lease")
-        assert parts.lookups.finish(lookup, "lease", None).chunks == 0
+        assert parts.lookups.finish(lookup, "lease").chunks == 0
 
 
 @in_loop

@@ -40,7 +40,7 @@ async def check_link(parts: Parts, request: LinkRequest) -> LinkResponse:
         left_s = deadline - time.monotonic()
 
         def keep(keys: list[bytes]) -> None:
-            leases.grant(probe, None, parts.tiers.in_host(keys), left_s)
+            leases.grant(probe, parts.tiers.in_host(keys), left_s)
 
         try:
             if not (await probe.store(keep)).tokens:

@@ -44,7 +44,7 @@ async def _pin_namespace(parts: Parts, wants: list[Want], ttl_s: float) -> int:
     async with aclosing(warm(parts.tiers, parts.loader, "prefetch", wants)) as batches:
         async for chunks in batches:
             cached = parts.tiers.in_host([chunk.key for chunk in chunks])
-            if pins.grant(wants[-1].key, None, cached, ttl_s) < len(cached):
+            if pins.grant(wants[-1].key, cached, ttl_s) < len(cached):
                 raise InvalidRequest(
                     f"this would pin more than {format_size(pins.cap_bytes)}, a quarter of host memory; "
                     "unpin something, or pin a shorter prefix"

@@ -16,7 +16,6 @@ _LEASABLE = (State.CACHED, State.WRITING)
 
 @dataclass(slots=True)
 class _Lease:
-    owner: Hashable
     expires_at: float = 0.0
     chunks: set[Chunk] = field(default_factory=set)
 
@@ -30,7 +29,6 @@ class Leases:
         self._tier = tier
         self._clock = clock
         self._leases: dict[Hashable, _Lease] = {}
-        self._ids_by_owner: dict[Hashable, set[Hashable]] = {}
         self._counts: dict[Chunk, int] = {}
         self._entries = 0
         self._deadlines: list[tuple[float, int, Hashable]] = []  # A heap, in which outdated entries linger.
@@ -43,13 +41,12 @@ class Leases:
     def __contains__(self, lease_id: Hashable) -> bool:
         return lease_id in self._leases
 
-    def grant(self, lease_id: Hashable, owner: Hashable, chunks: Sequence[Chunk], ttl_s: float) -> int:
+    def grant(self, lease_id: Hashable, chunks: Sequence[Chunk], ttl_s: float) -> int:
         """Add cached or open chunks to a lease and restart its time. Returns how many leading ones fitted the caps."""
         if lease_id not in self._leases:
             if len(self._leases) >= MAX_LEASES:
                 return 0
-            self._leases[lease_id] = _Lease(owner)
-            self._ids_by_owner.setdefault(owner, set()).add(lease_id)
+            self._leases[lease_id] = _Lease()
         self.renew(lease_id, ttl_s)
         kept = self._leases[lease_id].chunks
         before = len(kept)
@@ -74,9 +71,6 @@ class Leases:
         lease = self._leases.pop(lease_id, None)
         if lease is None:
             return 0
-        self._ids_by_owner[lease.owner].remove(lease_id)
-        if not self._ids_by_owner[lease.owner]:
-            del self._ids_by_owner[lease.owner]
         self._entries -= len(lease.chunks)
         counts, lost = self._counts, 0
         for chunk in lease.chunks:
@@ -91,10 +85,6 @@ class Leases:
             else:
                 lost += 1
         return len(lease.chunks) - lost
-
-    def release_owner(self, owner: Hashable) -> None:
-        for lease_id in list(self._ids_by_owner.get(owner, ())):
-            self.release(lease_id)
 
     def expire(self) -> int:
         """End the leases whose time is up, and count them."""

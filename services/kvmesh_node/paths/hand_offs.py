@@ -31,7 +31,7 @@ class HandOffs:
         if lease in self._settled and lease not in leases:
             return False
         chunks = self._tiers.in_host(keys)
-        return leases.grant(lease, None, chunks, ttl_s) == len(chunks)
+        return leases.grant(lease, chunks, ttl_s) == len(chunks)
 
     def published(self, ticket: bytes, digests: Iterable[bytes]) -> None:
         for digest in digests:

@@ -78,7 +78,7 @@ class Lookups:
         lookup.holders = [peer.address for peer in findings.holders]
         lookup.failure = "peer_failed" if findings.failed else ""
 
-    def finish(self, lookup: Lookup, lease: Hashable, owner: Hashable) -> Hit:
+    def finish(self, lookup: Lookup, lease: Hashable) -> Hit:
         """Lease what is in host memory, and start loading the rest for the shards that are on this node."""
         tiers, shape, chunk_tokens = self._tiers, lookup.shape, lookup.shape.model.chunk_tokens
         slowest = bytes([GPU]) * lookup.chunks
@@ -91,7 +91,7 @@ class Lookups:
                 tiers.used(keys)
                 if space.registrations and len(in_host) < len(needed):
                     staged += space.wants(lookup.hashes, lookup.tenant, (i for i in needed if row[i] != HOST))
-            tiers.lease_found(lease, owner, in_host, LEASE_S)
+            tiers.lease_found(lease, in_host, LEASE_S)
             if needed:
                 slowest = slowest[: part.start] + _slower(slowest[part], self._with_gpus(keys[part], row[part]))
         if slowest and None not in shape.trailing:

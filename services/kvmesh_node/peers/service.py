@@ -40,7 +40,7 @@ class PeerService:
                 stock.namespace.CopyFrom(space.namespace)
                 stock.tiers = bytes(tiers.tiers_of(keys))
                 tiers.used(keys)
-                tiers.lease_found(request.lease, None, tiers.in_host(keys), PEER_LEASE_S)
+                tiers.lease_found(request.lease, tiers.in_host(keys), PEER_LEASE_S)
         return response
 
     async def Fetch(self, request: FetchRequest, _: object) -> AsyncIterator[FetchResponse]:

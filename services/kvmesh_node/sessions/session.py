@@ -78,12 +78,10 @@ class Session:
 
     def stop(self) -> None:
         """The client will make no more calls. It may still be copying, so what it was granted stays held."""
-        for call in list(self._working):
+        for call in [*self._working, *self._leases]:
             self._on_release(0, pb.Release(call=call))
         for cache in list(self._caches):
             self._on_unregister(0, pb.Unregister(cache=cache))
-        self._parts.tiers.leases.release_owner(self)
-        self._parts.tiers.room_made()
         for answer in self._questions.values():
             if not answer.done():
                 answer.set_exception(Unavailable("the engine went away before it answered"))
@@ -180,7 +178,7 @@ class Session:
 
     def _answer_lookup(self, call: int, lookup: Lookup) -> None:
         """A client that does not release loses its oldest leases, and so cannot fill the table that all share."""
-        self._reply(call, hit=self._parts.lookups.finish(lookup, (self, call), self))
+        self._reply(call, hit=self._parts.lookups.finish(lookup, (self, call)))
         if chunks := lookup.chunks * len(lookup.keys):
             self._leases[call] = chunks
             self._leased_chunks += chunks

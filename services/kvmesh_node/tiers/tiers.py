@@ -111,7 +111,7 @@ class Tiers:
         if self.disk is not None:
             self.disk.touch(keys)
 
-    def lease_found(self, lease: Hashable, owner: Hashable, chunks: list[Chunk], ttl_s: float) -> None:
+    def lease_found(self, lease: Hashable, chunks: list[Chunk], ttl_s: float) -> None:
         """Keep as many as may be of the chunks that a lookup has found in one namespace."""
         leases = self.leases
         room = max(0, int(leases.cap_bytes * _LOOKUPS_SHARE) - leases.leased_bytes)
@@ -119,7 +119,7 @@ class Tiers:
             added = accumulate(0 if chunk.leases else chunk.size_bytes for chunk in chunks)
             chunks = chunks[: bisect.bisect_right(list(added), room)]
         if chunks and len(leases) < MAX_LEASES * _LOOKUPS_SHARE:
-            leases.grant(lease, owner, chunks, ttl_s)
+            leases.grant(lease, chunks, ttl_s)
 
     def end_lease(self, lease: Hashable) -> None:
         if self.leases.release(lease):

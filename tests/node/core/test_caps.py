@@ -15,7 +15,7 @@ def test_leases_are_capped_in_bytes_and_in_number(monkeypatch):
     tier, keys = grown_tier(10), prompt("a", 10)
     store(tier, keys)
     leases = Leases(tier, Clock(), 6 * PAGE_BYTES)
-    assert [leases.grant(name, "owner", cached(tier, keys), 10) for name in range(4)] == [6, 6, 6, 0]
+    assert [leases.grant(name, cached(tier, keys), 10) for name in range(4)] == [6, 6, 6, 0]
     assert (len(leases), leases.leased_bytes) == (3, 6 * PAGE_BYTES)
     assert (leases.release(0), leases.release(0)) == (6, 0)
 

@@ -32,7 +32,7 @@ class World:
         self.prompts += [(self.rng.choices(looping, k=4), 100, b"a", True) for _ in range(6)]
         self.memory = [None] * PAGES  # The chunk that last wrote each page.
         self.present, self.writes, self.reads, self.spoiled = {}, [], [], set()
-        self.leases = {}  # (table, id): [owner, deadline, chunks]
+        self.leases = {}  # (table, id): [deadline, chunks]
         self.evicted = []
 
     def on_change(self, chunk, present):
@@ -43,7 +43,7 @@ class World:
             self.evicted.append(self.present.pop(chunk.key))
 
     def leased(self, table=None):
-        return {one for (kept_by, _), lease in self.leases.items() if table in (None, kept_by) for one in lease[2]}
+        return {one for (kept_by, _), lease in self.leases.items() if table in (None, kept_by) for one in lease[1]}
 
     def pop(self, items):
         return items.pop(self.rng.randrange(len(items)))
@@ -104,24 +104,20 @@ class World:
         self.tier.looked_up(keys)
         chunks = [self.present[key] for key in keys if key in self.present] + self.writes[:1]
         ttl_s = self.rng.choice([1, 10])
-        lease = self.leases.setdefault((table, name), [name % 2, 0, set()])
-        lease[1] = self.clock.now + ttl_s
-        lease[2].update(chunks[: table.grant(name, name % 2, chunks, ttl_s)])
+        lease = self.leases.setdefault((table, name), [0, set()])
+        lease[0] = self.clock.now + ttl_s
+        lease[1].update(chunks[: table.grant(name, chunks, ttl_s)])
 
     def do_end_lease(self):
         table, name = self.rng.choice(self.tables), self.rng.randrange(6)
-        if self.rng.random() < 0.8:
-            assert table.release(name) == len(self.leases.pop((table, name), [0, 0, ()])[2])
-        else:
-            table.release_owner(name % 2)
-            self.leases = {at: one for at, one in self.leases.items() if (at[0], one[0]) != (table, name % 2)}
+        assert table.release(name) == len(self.leases.pop((table, name), [0, ()])[1])
 
     def do_wait(self):
         self.clock.now += self.rng.expovariate(0.5)
         self.tier.grow()
         for table in self.tables:
             table.expire()
-        self.leases = {at: lease for at, lease in self.leases.items() if lease[1] > self.clock.now}
+        self.leases = {at: lease for at, lease in self.leases.items() if lease[0] > self.clock.now}
 
     def check(self):
         self.tier.check()
@@ -129,7 +125,7 @@ class World:
         assert self.tier.holds == len(self.writes) + len(self.reads)
         live = {*self.present.values(), *(set(self.writes) - self.spoiled)}
         for lease in self.leases.values():
-            lease[2] &= live
+            lease[1] &= live
         for table in self.tables:
             assert table.leased_bytes == sum(one.size_bytes for one in self.leased(table)) <= table.cap_bytes
         used = Counter()

@@ -76,7 +76,7 @@ def test_a_chunk_that_cannot_fit_evicts_nothing(policy):
     store(tier, first := prompt("first", 3))
     store(tier, kept := prompt("kept", 4))
     store(tier, prompt("last", 3))
-    Leases(tier, clock, 1 << 30).grant(1, "owner", cached(tier, kept), 10)
+    Leases(tier, clock, 1 << 30).grant(1, cached(tier, kept), 10)
     assert store(tier, prompt("large", 1), 7 * PAGE_BYTES) == 0
     assert len(tier.chunks) == 10
     store(tier, prompt("small", 1))
@@ -116,7 +116,7 @@ def test_a_transient_chunk_goes_with_its_last_lease():
     clock = Clock()
     tier = grown_tier(4, clock=clock)
     leases, chunk = Leases(tier, clock, 1 << 20), reserve(tier, prompt("tail", 1), 0, transient=True)
-    leases.grant("ticket", "owner", [chunk], 5)
+    leases.grant("ticket", [chunk], 5)
     assert tier.commit(chunk) and tier.chunks
     clock.now = 4
     leases.renew("ticket", 5)
@@ -147,7 +147,7 @@ def test_a_reader_streams_past_a_lease_on_the_middle_of_its_prompt(policy):
     tier, keys = grown_tier(8, policy, clock=clock), prompt("long", 20)
     for position in range(8):
         tier.commit(reserve(tier, keys, position))
-    Leases(tier, clock, 1 << 30).grant(1, "owner", cached(tier, keys[4:8]), 10)
+    Leases(tier, clock, 1 << 30).grant(1, cached(tier, keys[4:8]), 10)
     for position in range(8, 20):
         tier.commit(reserve(tier, keys, position, streaming=True))
     assert len(cached(tier, keys[4:8])) == 4
