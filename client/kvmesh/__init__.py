@@ -6,11 +6,16 @@ from kvmesh.hit import Hit
 from kvmesh.identity import fingerprint
 from kvmesh.spec import Engine, Group
 from kvmesh.view import CacheView
+from kvmesh_api.addresses import split_address
 from kvmesh_api.admin import Admin
 from kvmesh_api.errors import Error, InvalidRequest, NotFound, Unavailable
 from kvmesh_api.hashes import HashChain, Media, Prefix
+from kvmesh_api.limits import CHUNK_TOKENS, LEASE_S
+from kvmesh_ops.virtual_memory import view as bytes_at
 
 __all__ = [
+    "CHUNK_TOKENS",
+    "LEASE_S",
     "Admin",
     "Cache",
     "CacheView",
@@ -25,6 +30,8 @@ __all__ = [
     "NotFound",
     "Prefix",
     "Unavailable",
+    "bytes_at",
     "connect",
     "fingerprint",
+    "split_address",
 ]

@@ -9,7 +9,6 @@ import torch
 
 import kvmesh
 from kvmesh.sglang.identity import digest
-from kvmesh_ops import virtual_memory
 
 # What tells apart pages of equal size. Each kind of pool has some of these.
 _GEOMETRY = (
@@ -97,4 +96,4 @@ def _runs_of(pool: Any) -> list[npt.NDArray[np.uint8]]:
     if not np.array_equal(first + strides * (pages - 1), last):
         raise kvmesh.InvalidRequest("its pages are not evenly spaced")
     runs = zip(first, sizes, strides.tolist(), strict=True)
-    return [virtual_memory.view(address, [pages, length], [stride or length, 1]) for address, length, stride in runs]
+    return [kvmesh.bytes_at(address, [pages, length], [stride or length, 1]) for address, length, stride in runs]

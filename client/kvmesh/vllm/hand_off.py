@@ -13,7 +13,6 @@ from vllm.v1.request import Request
 import kvmesh
 from kvmesh.vllm.paging import Paging
 from kvmesh.vllm.sequence import Sequence
-from kvmesh_api.addresses import split_address
 
 
 @dataclass(slots=True)
@@ -89,7 +88,7 @@ def _text(params: dict[str, Any], name: str) -> str:
 def _destination(params: dict[str, Any]) -> str:
     """A bad one costs only the head start: the decoder still pulls by ticket."""
     try:
-        split_address(destination := _text(params, "kvmesh_destination"))
+        kvmesh.split_address(destination := _text(params, "kvmesh_destination"))
     except kvmesh.InvalidRequest:
         return ""
     return destination

@@ -12,7 +12,6 @@ from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
 import kvmesh
 from kvmesh.vllm.messages import Run, Runs
 from kvmesh.vllm.uncached import Uncacheable
-from kvmesh_api.limits import CHUNK_TOKENS
 
 # Exact types: a subclass may give its blocks another meaning.
 _FULL = (specs.FullAttentionSpec, specs.MLAAttentionSpec)
@@ -79,7 +78,7 @@ class Paging:
     def _default_chunk_tokens(self) -> int:
         if self.has_state:  # a state may be offered at the end of any block, and is of use only at a chunk's
             return self.block_tokens
-        blocks = -(-CHUNK_TOKENS // self.block_tokens)
+        blocks = -(-kvmesh.CHUNK_TOKENS // self.block_tokens)
         # While decoding, a window's blocks would be recycled before a longer chunk was full.
         windows = [group.window_tokens // self.block_tokens for group in self.groups if group.window_tokens]
         return max(min([blocks, *windows]), 1) * self.block_tokens

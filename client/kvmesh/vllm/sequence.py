@@ -8,7 +8,6 @@ from vllm.v1.request import Request
 import kvmesh
 from kvmesh.vllm.messages import Adapter
 from kvmesh.vllm.uncached import Uncacheable
-from kvmesh_api.limits import LEASE_S
 
 
 class Sequence:
@@ -44,11 +43,11 @@ class Sequence:
         """The hit, or None until the node has answered. A request that waits for blocks asks at every step."""
         now = time.monotonic()
         age_s = now - self._leased_at
-        if self._lookup is None or age_s > 0.9 * LEASE_S:
+        if self._lookup is None or age_s > 0.9 * kvmesh.LEASE_S:
             self.release()
             # A preempted request returns with the tokens that it has generated.
             self._lookup, self._leased_at = view.lookup_async(self.hash_to(self.request.num_tokens)), now
-        elif age_s > LEASE_S / 4 and (hit := self.hit) is not None:
+        elif age_s > kvmesh.LEASE_S / 4 and (hit := self.hit) is not None:
             hit.renew()
             self._leased_at = now
         return self.hit
