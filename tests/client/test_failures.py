@@ -127,7 +127,8 @@ if not (child := os.fork()):
     try:
         cache.lookup(tokens)
     except kvmesh.InvalidRequest as error:
-        os._exit("after a fork" not in str(error) or "memfd:kvmesh" in Path("/proc/self/maps").read_text())
+        assert "after a fork" in str(error) and "memfd:kvmesh" not in Path("/proc/self/maps").read_text()
+        os._exit(pages.load(pages.register(kvmesh.connect({str(node.socket)!r}, timeout=20)), tokens) != 256)
     os._exit(2)
 assert os.waitpid(child, 0)[1] == 0
 assert pages.load(cache, tokens) == 256
