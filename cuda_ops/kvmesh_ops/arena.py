@@ -1,13 +1,13 @@
 """The node's host memory: one file in memory, which clients map through its descriptor."""
 
 import ctypes
-import fcntl
 import os
 import weakref
 from collections.abc import Iterable
 from typing import Self
 
 from kvmesh_ops import numa, virtual_memory
+from kvmesh_ops.descriptors import sealed_memory
 from kvmesh_ops.memory_limit import memory_limit
 
 
@@ -32,11 +32,8 @@ class Arena:
                 f"an arena of {size_bytes / 2**30:.2f} GiB is larger than the memory limit of "
                 f"{limit_bytes / 2**30:.2f} GiB ({source}); ask for less, or raise the limit"
             )
-        fd = os.memfd_create("kvmesh-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = sealed_memory("kvmesh-arena", size_bytes)
         try:
-            os.ftruncate(fd, size_bytes)
-            # A client that shrank the file would kill every other process that maps it.
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
             arena = cls(fd, size_bytes)
         except OSError:
             os.close(fd)

@@ -16,6 +16,13 @@ from support.pages import Pages, prompt
 from support.waiting import until
 
 WITH_SUPPORT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+AS_CONDA_BUILDS_IT = """
+import fcntl, os
+for module in os, fcntl:
+    for name in dir(module):
+        if name.startswith(("memfd_", "MFD_", "pidfd_", "F_SEAL_", "F_ADD_SEALS")):
+            delattr(module, name)
+"""
 
 
 def arenas_mapped():
@@ -94,8 +101,10 @@ def test_an_engine_killed_in_a_copy_leaves_nothing_held_or_half_written(cluster,
         assert pages.load(pages.register(client), TOKENS) == (0 if call == "store" else 1024)
 
 
-def test_a_dead_engine_holds_nothing_although_its_child_has_its_sockets(cluster):
-    node = cluster.node(host_memory="4MiB")
+def test_a_dead_engine_holds_nothing_although_its_child_has_its_sockets_even_in_condas_python(cluster, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(AS_CONDA_BUILDS_IT)
+    as_conda = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{WITH_SUPPORT['PYTHONPATH']}"}
+    node = cluster.node(host_memory="4MiB", env=as_conda)
     code = f"""
 import ctypes, kvmesh, os
 from support.pages import Pages, prompt
@@ -105,7 +114,7 @@ if not ctypes.PyDLL(None).fork():
     ctypes.PyDLL(None).getchar()
 os._exit(0)
 """
-    with subprocess.Popen([sys.executable, "-c", code], env=WITH_SUPPORT, stdin=subprocess.PIPE) as engine:
+    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | as_conda, stdin=subprocess.PIPE) as engine:
         assert engine.wait(60) == 0
         until(lambda: not status(node).clients, 5)
 

@@ -20,6 +20,7 @@ from cuda.bindings import driver as cuda
 from triton.runtime.interpreter import InterpretedFunction
 
 from kvmesh_ops import layers, virtual_memory
+from kvmesh_ops.descriptors import sealed_memory
 from kvmesh_ops.gpu import driver, kernel, lanes, launcher
 
 DEVICE = "GPU-00010203-0405-0607-0809-0a0b0c0d0e0f"
@@ -176,8 +177,7 @@ class SimulatedGpu:
     def cuMemCreate(self, size, properties, flags):
         assert size % GRAIN_BYTES == 0
         assert properties.location.type == cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        with open(os.memfd_create("simulated-gpu"), "wb") as memory:
-            memory.truncate(size)
+        with open(sealed_memory("simulated-gpu", size), "rb") as memory:
             return self.cuMemImportFromShareableHandle(memory.fileno(), properties.requestedHandleTypes)
 
     def cuMemImportFromShareableHandle(self, fd, kind):

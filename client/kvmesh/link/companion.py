@@ -11,6 +11,7 @@ from kvmesh_api.errors import Unavailable
 from kvmesh_api.limits import check_protocol
 from kvmesh_api.sockets import GOODBYE, check_owner, companion_of
 from kvmesh_api.v1.cache_pb2 import Hello
+from kvmesh_ops.descriptors import own_process
 from kvmesh_ops.mapping import Mapping
 
 _MAX_HELLO_BYTES = 1 << 16
@@ -36,7 +37,7 @@ class Companion:
                 raise Unavailable(f"no node answers at {str(path)!r} ({error}); start one with `kvmesh node`") from None
             undo.pop_all()
         # With this the node can wait for the end of our whole process. Old kernels and sandboxes have no such thing.
-        with suppress(OSError, AttributeError), open(os.pidfd_open(os.getpid()), "rb", buffering=0) as process:
+        with suppress(OSError), open(own_process(), "rb", buffering=0) as process:
             socket.send_fds(self._socket, [b"process"], [process.fileno()], socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
