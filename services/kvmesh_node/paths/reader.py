@@ -101,6 +101,7 @@ class Reader:
         self.batch = []
         self._window.clear()
         self._wants.clear()
+        self._searches = iter(())  # They may lead back to us, and a cycle would wait long to be collected.
 
     async def _wait(self, deadline: float) -> bool:
         """Wait for whatever keeps the first chunk from being ready. False to give up."""

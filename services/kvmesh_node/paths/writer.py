@@ -56,6 +56,7 @@ class Writer:
     def close(self) -> None:
         """Drop the batch. Call this only when nothing writes to it any more."""
         self._wants.clear()
+        self._on_cached = lambda keys: None  # It may lead back to us, and a cycle would wait long to be collected.
         self._end_batch(self._tiers.host.abort)
 
     async def _wait_and_fill(self, deadline: float) -> None:
