@@ -17,7 +17,7 @@ from benchmarks.compare.kvmesh_driver import Engine, Node
 from benchmarks.compare.system import until
 from benchmarks.report import number, record, table
 from benchmarks.sweep import SMALLEST
-from benchmarks.workload import Pages, median_of, medians, new_prompt, seconds
+from benchmarks.workload import Pages, median_of, medians, memory_bytes, new_prompt, seconds
 from kvmesh_api.errors import InvalidRequest
 from kvmesh_api.slots import format_slots, parse_slots
 from kvmesh_api.v1.model_pb2 import HOST
@@ -104,8 +104,7 @@ def from_disk(scale: int, directory: Path) -> Costs:
 
 
 def _peak_bytes(pid: int) -> int:
-    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return (int(status["VmHWM"].split()[0]) - int(status["RssShmem"].split()[0])) << 10
+    return memory_bytes(pid, "VmHWM") - memory_bytes(pid, "RssShmem")
 
 
 def main() -> None:

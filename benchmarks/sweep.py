@@ -16,7 +16,17 @@ import numpy as np
 import kvmesh
 from benchmarks.compare.kvmesh_driver import Engine, Node
 from benchmarks.report import Figure, publish, record
-from benchmarks.workload import CHUNK_TOKENS, Geometry, Pages, gbps, median_of, medians, new_prompt, seconds
+from benchmarks.workload import (
+    CHUNK_TOKENS,
+    Geometry,
+    Pages,
+    gbps,
+    median_of,
+    medians,
+    memory_bytes,
+    new_prompt,
+    seconds,
+)
 from kvmesh_api.v1.model_pb2 import HOST
 from kvmesh_cli.bench.limits import Limits
 from kvmesh_cli.certs import issue_all
@@ -123,8 +133,7 @@ def million(cluster: LocalCluster) -> Iterator[Figure]:
         yield Figure("Filling it", MILLION / fill_s, "chunks a second")
         for name, full_ms in medians(times_ms, 100).items():
             yield Figure(f"{name}, when full", full_ms, "ms", "empty", empty[name], lower_is_better=True)
-    resident_kib = int(Path(f"/proc/{node.pid}/status").read_text().split("RssAnon:")[1].split()[0])
-    yield Figure("Memory beyond the arena", resident_kib * 1024 / MILLION, "bytes a chunk")
+    yield Figure("Memory beyond the arena", memory_bytes(node.pid, "RssAnon") / MILLION, "bytes a chunk")
     yield Figure("Clear", seconds(node.admin.clear), "s")
 
 

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -105,3 +106,9 @@ def medians(sample: Callable[[], dict[str, float]], rounds: int = 5) -> dict[str
 
 def gbps(size_bytes: int, duration_s: float) -> float:
     return size_bytes / duration_s / 1e9
+
+
+def memory_bytes(pid: int, *fields: str) -> int:
+    """The sum of some sizes in a process's status, such as RssAnon."""
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return sum(int(status[field].split()[0]) for field in fields) << 10

@@ -20,6 +20,7 @@ from benchmarks.workload import (
     Geometry,
     gbps,
     medians,
+    memory_bytes,
     new_prompt,
     seconds,
 )
@@ -186,7 +187,6 @@ def _idle_cost(server: Server, when: str) -> Figures:
     before_s = cpu_s()
     time.sleep(_IDLE_S)
     percent = (cpu_s() - before_s) / _IDLE_S * 100
-    status = dict(line.split(":", 1) for line in Path(f"/proc/{server.pid}/status").read_text().splitlines())
     # Shared memory, where the cache itself lies, is left out.
-    resident_kib = sum(int(status[field].split()[0]) for field in ("RssAnon", "RssFile"))
-    return {f"cpu {when}": percent, f"memory {when}": resident_kib / 1024}
+    resident_bytes = memory_bytes(server.pid, "RssAnon", "RssFile")
+    return {f"cpu {when}": percent, f"memory {when}": resident_bytes / 2**20}
