@@ -1,7 +1,7 @@
 """Turns the prefix that an operator names into the chunks of every shard and layer group."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from typing import NamedTuple
 
 from kvmesh_api.errors import InvalidRequest
@@ -30,7 +30,7 @@ class Target(NamedTuple):
     @asynccontextmanager
     async def wants(self, parts: Parts, *, from_peers: bool = True) -> AsyncIterator[list[list[Want]]]:
         """A list for each namespace that this node knows, or learns from the peers that have what it lacks."""
-        with Search(parts, self.shape.digests, self.hashes) as search:
+        with closing(Search(parts, self.shape.digests, self.hashes)) as search:
             if from_peers:
                 await search.ask_controller(self.keys)
             spaces = filter(None, map(parts.tiers.catalog.get, self.shape.digests))

@@ -68,7 +68,7 @@ class Probe:
         found_in = tiers.tiers_of([want.key for want in self.wants])
         search = Search(self._parts, [self.space.digest], self.hashes)
         reader = Reader(tiers, self._parts.loader, "probe", self.wants, searches=[search.ask_controller])
-        with search, closing(reader):
+        with closing(search), closing(reader):
             while chunks := await reader.next():
                 if not await asyncio.to_thread(self._intact, chunks):
                     raise Error("the probe's bytes came back changed; this machine's memory may be faulty")

@@ -1,7 +1,6 @@
 """One reader's search of the peers for the chunks that this node lacks."""
 
 from collections.abc import Iterable, Sequence
-from typing import Self
 
 from kvmesh_api.keys import NAMESPACE_BYTES
 from kvmesh_node.parts import Parts
@@ -30,12 +29,6 @@ class Search:
     def close(self) -> None:
         self._parts.sources.let_go(self)
         self._parts.finder.release(self)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _query(self, keys: Iterable[bytes]) -> Query | None:
         """None if this node has them all."""

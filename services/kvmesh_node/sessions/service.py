@@ -154,7 +154,7 @@ async def _converse(session: ClientSession, stream: _Stream, calls: object) -> N
         while isinstance(calls, pb.Calls):
             if len(calls.calls) > MAX_CALLS or len(session.outbox) > _MAX_UNREAD_REPLIES:
                 raise InvalidRequest(f"send at most {MAX_CALLS} calls in a message, and read the replies")
-            for call in calls.calls or [pb.Call()]:
+            for call in calls.calls or [pb.Call()]:  # An empty message counts towards the turn too.
                 session.handle(call)
                 if not (steps := (steps + 1) % _CALLS_IN_A_TURN):
                     await asyncio.sleep(0)  # A busy client must not starve the others.
